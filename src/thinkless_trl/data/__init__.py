@@ -1,0 +1,1 @@
+"""Read problems and traces, build pairs, and make the built-in task."""

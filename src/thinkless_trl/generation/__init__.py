@@ -1,0 +1,1 @@
+"""One way to sample, local or from a server, for training, pairs, evaluation and chat."""
