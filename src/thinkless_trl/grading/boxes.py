@@ -1,0 +1,28 @@
+"""Find the final answer in a response, in time linear in its length."""
+
+import re
+
+from ..modes import END_THINK, THINK
+
+_BOX = re.compile(r"\\(?:boxed|fbox)(?![a-zA-Z])\s*")
+_BRACE = re.compile(r"\\.|[{}]", re.DOTALL)
+
+
+def final_answer(response: str) -> str | None:
+    """The last box after any `</think>`. None if there is none, or if a `<think>` was never closed."""
+    conclusion = response.rpartition(END_THINK)[2]
+    return None if THINK in conclusion else last_box(conclusion)
+
+
+def last_box(text: str) -> str | None:
+    """What the last box holds. None if there is no box, or if the last one is empty or unclosed."""
+    start = max(text.rfind("\\boxed"), text.rfind("\\fbox"))
+    box = _BOX.match(text, start) if start >= 0 else None
+    if box is None or not text.startswith("{", box.end()):
+        return None
+    depth = 0
+    for brace in _BRACE.finditer(text, box.end()):
+        depth += {"{": 1, "}": -1}.get(brace[0], 0)
+        if depth == 0:
+            return text[box.end() + 1 : brace.start()].strip() or None
+    return None
