@@ -1,0 +1,110 @@
+"""Load stage 1's pairs into a memory-mapped `Dataset`, however many there are."""
+
+from __future__ import annotations
+
+import json
+import logging
+from collections.abc import Iterator
+from contextlib import closing
+from typing import TYPE_CHECKING, Any
+
+from ..errors import ThinklessError
+from ..modes import MODES
+from . import layouts
+from .drops import Drops
+from .layouts import Messages, Table
+from .markers import Unusable, normalise
+from .shelf import Shelf, prompt_key
+from .sources import SourceName, open_source
+
+if TYPE_CHECKING:
+    from datasets import Dataset
+
+logger = logging.getLogger(__name__)
+
+# Part of the cache's key: raise it when the same file would give other rows.
+_READER_VERSION = 1
+
+
+def load_pairs(source: SourceName, split: str | None = None, *, config: str | None = None) -> Dataset:
+    """Give a `Dataset` with `prompt` (messages), `think` and `short`.
+
+    The source has those three columns, or one row a mode, with each answer opening with its control token. A pair with
+    an unusable half is dropped whole and reported.
+    """
+    from datasets import Dataset, Features, List, Value
+    from datasets.exceptions import DatasetGenerationError
+
+    table = Table(open_source(source, split, config))
+    columns = [table.first.find([mode]) for mode in MODES]
+    mixed = table.first.find(layouts.RESPONSE_COLUMNS)
+    if not all(columns) and not mixed:
+        raise ThinklessError(
+            f"{table.source.name} has the columns {', '.join(table.first.row)}, and pairs need prompt, think and "
+            "short. Build them with `thinkless pairs`."
+        )
+    text = Value("string")
+    features = {"prompt": List({"role": text, "content": text})} | dict.fromkeys((*MODES, "place", "fault"), text)
+    try:
+        # Faults are stored as rows, so that a load from the cache reports them too.
+        rows = Dataset.from_generator(
+            lambda: _stored_pairs(table) if all(columns) else _joined_pairs(table, str(mixed)),
+            features=Features(features),
+            fingerprint=f"thinkless{_READER_VERSION}-{table.source.digest()[:40]}",
+            writer_batch_size=256,
+        )
+    except DatasetGenerationError as error:
+        if isinstance(error.__cause__, ThinklessError):
+            raise error.__cause__ from None
+        raise
+
+    drops, kept = Drops(), []
+    for index, (place, fault) in enumerate(zip(rows["place"][:], rows["fault"][:], strict=True)):
+        if fault:
+            drops.add(fault, place)
+        else:
+            kept.append(index)
+    if not kept:
+        raise ThinklessError(
+            f"{table.source.name} holds no usable pair:\n{drops}\nPairs have the columns prompt, think (reasoning, "
+            "</think>, then the answer) and short. Build them with `thinkless pairs`."
+        )
+    if drops:
+        logger.warning("Kept %d pairs of %s and dropped %d:\n%s", len(kept), table.source.name, len(drops), drops)
+    pairs = rows.select_columns(["prompt", *MODES])
+    return pairs.select(kept) if drops else pairs
+
+
+def _pair(place: str, prompt: Messages | None, think: str, short: str) -> dict[str, Any]:
+    try:
+        if prompt is None:
+            raise Unusable("no problem")
+        answers = {"think": normalise(think, "think"), "short": normalise(short, "short")}
+    except Unusable as fault:
+        return {"place": place, "fault": str(fault), "prompt": [], "think": "", "short": ""}
+    return {"place": place, "fault": "", "prompt": prompt, **answers}
+
+
+def _stored_pairs(table: Table) -> Iterator[dict[str, Any]]:
+    for record in table:
+        think, short = (next(iter(layouts.responses(record, mode, mode)), "") for mode in MODES)
+        yield _pair(record.place, table.prompt(record), think, short)
+
+
+def _joined_pairs(table: Table, column: str) -> Iterator[dict[str, Any]]:
+    """A prompt's first long answer goes with its first short one, its second with its second, and so on."""
+
+    def halves(short: bool) -> Iterator[tuple[str, Messages | None, str]]:
+        for record in table:
+            text = next(iter(layouts.responses(record, column, "think")), "")
+            if layouts.is_marked_short(text) == short:
+                yield record.place, table.prompt(record), text
+
+    with closing(Shelf()) as shorts:
+        for place, prompt, text in halves(short=True):
+            shorts.put(prompt_key(prompt or []), json.dumps([place, text]))
+        for place, prompt, text in halves(short=False):
+            partner = shorts.take(prompt_key(prompt or []))
+            yield _pair(place, prompt, text, json.loads(partner)[1] if partner else "")
+        for unmatched in shorts:
+            yield _pair(json.loads(unmatched)[0], [], "", "")

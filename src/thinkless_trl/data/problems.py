@@ -1,0 +1,130 @@
+"""Load problems and their golds for stage 2 and for evaluation."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from ..errors import ThinklessError
+from ..modes import encode_prompts
+from . import layouts
+from .drops import Drops
+from .layouts import Record, Table
+from .sources import SourceName, open_source
+
+if TYPE_CHECKING:
+    from datasets import Dataset
+    from transformers import PreTrainedTokenizerBase
+
+logger = logging.getLogger(__name__)
+
+
+def load_problems(
+    source: SourceName,
+    split: str | None = None,
+    *,
+    config: str | None = None,
+    problem_column: str | None = None,
+    answer_column: str | None = None,
+    require_answer: bool = True,
+    check_golds: bool = True,
+    keep_columns: bool = False,
+) -> Dataset:
+    """Give a `Dataset` with `prompt` (messages) and `answer` (the bare gold, as text).
+
+    `source` is a hub name, a benchmark's short name, a dataset folder, or a JSONL, JSON, Parquet or CSV file. Rows with
+    no problem, or with a gold that no answer could match, are dropped and reported.
+
+    Args:
+        problem_column, answer_column: Where to look in a layout that is not known. `a.b` is field `b` of column `a`.
+        require_answer: If false, every problem is kept, and `answer` is there only if the source has golds.
+        check_golds: Set it to false for golds that your own verifier reads and the maths grader cannot.
+        keep_columns: Keep the source's other columns, for reward functions that read them.
+    """
+    from datasets import Dataset
+
+    table = Table(open_source(source, split, config), problem_column)
+    read_gold = _gold_reader(table, answer_column, require_answer)
+    drops, places = Drops(), []
+    rows: list[dict[str, Any]] = []
+    for record in table:
+        row: dict[str, Any] = {"prompt": table.prompt(record)}
+        if read_gold:
+            row["answer"] = read_gold(record)
+        if row["prompt"] is None:
+            drops.add("with no problem", record.place)
+        elif require_answer and not row["answer"]:
+            drops.add("with an empty gold, a list of golds or a solution with no box", record.place)
+        else:
+            others = record.row.items() if keep_columns else ()
+            rows.append(row | {name: value for name, value in others if name not in row})
+            places.append(record.place)
+
+    if require_answer and check_golds:
+        from ..grading import unreadable_golds
+
+        unreadable = unreadable_golds([row["answer"] for row in rows])
+        for index, reason in sorted(unreadable.items()):
+            drops.add(
+                "with a gold that the maths grader cannot read, which `check_golds=False` keeps",
+                f"{places[index]}: {rows[index]['answer'][:40]!r}, {reason}",
+            )
+        rows = [row for index, row in enumerate(rows) if index not in unreadable]
+    if not rows:
+        raise ThinklessError(f"{table.source.name} has no usable problem:\n{drops}")
+    if drops:
+        logger.warning("Dropped %d of %d rows of %s:\n%s", len(drops), len(drops) + len(rows), table.source.name, drops)
+    names = dict.fromkeys(name for row in rows for name in row)
+    columns = {name: [row.get(name) for row in rows] for name in names}
+    return Dataset.from_dict(columns, on_mixed_types="use_json" if keep_columns else None)
+
+
+def _gold_reader(table: Table, answer_column: str | None, required: bool) -> Callable[[Record], str] | None:
+    if column := gold_column(table, answer_column):
+        return lambda record: layouts.gold(record, column)
+    if not required:
+        return None
+    from ..grading import final_answer
+
+    written = table.require(None, ("think", *layouts.RESPONSE_COLUMNS), "the gold answer", "--answer_column")
+    logger.warning(
+        "%s has no golds, so the last box in its column %r stands in. It is a model's answer, and may be wrong.",
+        table.source.name,
+        written,
+    )
+
+    def boxed_by_teacher(record: Record) -> str:
+        best = next(iter(layouts.responses(record, written, "think")), "")
+        return "" if layouts.is_marked_short(best) else (final_answer(best) or "").strip()
+
+    return boxed_by_teacher
+
+
+def gold_column(table: Table, named: str | None) -> str | None:
+    if named:
+        return table.require(named, (), "the gold answer", "--answer_column")
+    return table.first.find((*layouts.GOLD_COLUMNS, "solution"))
+
+
+def drop_long_prompts(dataset: Dataset, tokenizer: PreTrainedTokenizerBase, max_prompt_tokens: int | None) -> Dataset:
+    """Drop prompts of more tokens than the limit, chat template included. A cut problem would be another problem."""
+    if max_prompt_tokens is None:
+        return dataset
+    batches = dataset.select_columns("prompt").iter(1000)
+    lengths = [len(ids) for batch in batches for ids in encode_prompts(tokenizer, batch["prompt"])]
+    kept = [index for index, length in enumerate(lengths) if length <= max_prompt_tokens]
+    if len(kept) == len(lengths):
+        return dataset
+    if not kept:
+        raise ThinklessError(
+            f"Every prompt is longer than {max_prompt_tokens} tokens; the shortest has {min(lengths)}. Raise the limit."
+        )
+    logger.warning(
+        "Dropped %d of %d prompts for being longer than %d tokens (the longest has %d).",
+        len(lengths) - len(kept),
+        len(lengths),
+        max_prompt_tokens,
+        max(lengths),
+    )
+    return dataset.select(kept)

@@ -1,0 +1,108 @@
+"""Turn what a user names (a short name, a hub name, a folder or a file) into a stream of rows."""
+
+import hashlib
+import logging
+import os
+import re
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ..errors import ThinklessError
+from .files import PlacedRows, read_file
+
+logger = logging.getLogger(__name__)
+
+# Short name: hub name, config, split.
+SHORT_NAMES: dict[str, tuple[str, str | None, str]] = {
+    "aime_2024": ("HuggingFaceH4/aime_2024", None, "train"),
+    "minerva_algebra": ("EleutherAI/hendrycks_math", "algebra", "test"),
+    "math_500": ("HuggingFaceH4/MATH-500", None, "test"),
+    "gsm8k": ("openai/gsm8k", "main", "test"),
+    "deepscaler": ("agentica-org/DeepScaleR-Preview-Dataset", None, "train"),
+}
+_HUB_NAME = re.compile(r"[\w.-]+/[\w.-]+(?<!\.jsonl)(?<!\.json)(?<!\.csv)(?<!\.tsv)(?<!\.parquet)(?<!\.gz)", re.I)
+
+SourceName = str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class Source:
+    """Local files or a `Dataset`. It can be read any number of times, a row at a time."""
+
+    name: str
+    files: Sequence[Path] = ()
+    dataset: Any = None
+
+    def rows(self, header_hints: Collection[str]) -> PlacedRows:
+        for path in self.files:
+            for place, row in read_file(path, header_hints):
+                yield (place if len(self.files) == 1 else f"{path.name}, {place}"), row
+        for number, row in enumerate(self.dataset or (), 1):
+            yield f"row {number}", row
+
+    def digest(self) -> str:
+        """Changes whenever the content does, whatever the files' names and dates."""
+        digest = hashlib.sha256(self.dataset._fingerprint.encode() if self.dataset is not None else b"")
+        for path in self.files:
+            with path.open("rb") as file:
+                digest.update(hashlib.file_digest(file, "sha256").digest())
+        return digest.hexdigest()
+
+
+def open_source(source: SourceName, split: str | None = None, config: str | None = None) -> Source:
+    name = os.fspath(source)
+    path = Path(name).expanduser()
+    if path.is_file():
+        # Commands pass TRL's default, "train", with every source.
+        if config or split not in (None, "train"):
+            logger.warning("%s is one file, so it has no splits or configs: reading all of it.", name)
+        return Source(name, files=[path])
+    # A short name outranks a folder, which may well be the output of an earlier run on that benchmark.
+    if name in SHORT_NAMES:
+        hub_name, usual_config, usual_split = SHORT_NAMES[name]
+        return _open_hub(hub_name, split or usual_split, config or usual_config)
+    if name and path.is_dir():
+        return _open_folder(path, split, config)
+    if isinstance(source, str) and _HUB_NAME.fullmatch(name) and not name.startswith("."):
+        usual_configs = {hub_name: usual for hub_name, usual, _ in SHORT_NAMES.values()}
+        return _open_hub(name, split, config or usual_configs.get(name))
+    raise ThinklessError(
+        f"There is no file or folder {name!r}. Give a path, a hub name such as openai/gsm8k, "
+        f"or one of {', '.join(SHORT_NAMES)}."
+    )
+
+
+def _choose_split(name: str, splits: Collection[str], split: str | None) -> str:
+    if split is None and len(splits) == 1:
+        return next(iter(splits))
+    if (split or "train") not in splits:
+        raise ThinklessError(f"{name} has no split {split or 'train'!r}. Name one of: {', '.join(splits)}.")
+    return split or "train"
+
+
+def _open_hub(name: str, split: str | None, config: str | None) -> Source:
+    import datasets
+
+    try:
+        loaded = datasets.load_dataset(name, config, split=split)
+    except (OSError, ValueError, datasets.exceptions.DatasetsError) as error:
+        raise ThinklessError(f"{name} is no local path, and loading it from the hub failed: {error}") from error
+    return Source(name, dataset=loaded if split else loaded[_choose_split(name, loaded, None)])
+
+
+def _open_folder(path: Path, split: str | None, config: str | None) -> Source:
+    import datasets
+
+    name = str(path)
+    if (path / "state.json").is_file():
+        return Source(name, dataset=datasets.load_from_disk(name))
+    if (path / "dataset_dict.json").is_file():
+        splits = datasets.load_from_disk(name)
+        return Source(name, dataset=splits[_choose_split(name, splits, split)])
+    try:
+        files = datasets.load_dataset_builder(str(path.resolve()), config).config.data_files
+    except (OSError, ValueError) as error:
+        raise ThinklessError(f"The folder {name} holds no dataset that can be read: {error}") from error
+    return Source(name, files=[Path(file) for file in files[_choose_split(name, files, split)]])
