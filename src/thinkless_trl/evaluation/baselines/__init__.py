@@ -1,0 +1,1 @@
+"""The paper's baselines: model merging, CoT-Valve and routers."""

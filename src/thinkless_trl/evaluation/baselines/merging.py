@@ -1,0 +1,130 @@
+"""Interpolate two checkpoints. Memory holds one output shard, never a model."""
+
+import json
+import logging
+import math
+import shutil
+from pathlib import Path
+
+import torch
+from safetensors.torch import save_file
+from tqdm.auto import tqdm
+
+from ...errors import ThinklessError
+from .checkpoint import INDEX, WEIGHTS, Checkpoint, Stored
+from .output import new_folder, require_unused
+
+logger = logging.getLogger(__name__)
+
+_BLOCK = 1 << 20  # numbers blended at a time
+# These change what a weight means without changing its shape.
+_STRUCTURE = ("model_type", "num_attention_heads", "num_key_value_heads", "hidden_act")
+_SETTINGS = ("rope_theta", "rope_scaling", "rope_parameters", "max_position_embeddings", "rms_norm_eps")
+
+
+def merge_models(
+    reasoning_model: str | Path, short_model: str | Path, ratio: float, output_dir: str | Path, shard_mb: float = 128
+) -> Path:
+    """Save `ratio * reasoning + (1 - ratio) * short`, with the reasoning model's config, tokenizer and dtype."""
+    output = Path(output_dir)
+    if not 0 <= ratio <= 1:
+        raise ThinklessError(f"`ratio` is the reasoning model's share, from 0 to 1, not {ratio}.")
+    require_unused(output)
+    reasoning, short = Checkpoint(reasoning_model), Checkpoint(short_model)
+    _compare_configs(reasoning, short)
+    pairs, untied = _pair_tensors(reasoning, short)
+    _compare_vocabularies(reasoning, short)
+
+    with new_folder(output) as folder:
+        _write_shards(pairs, ratio, folder, shard_mb * 1e6)
+        for path in reasoning.side_files():
+            shutil.copyfile(path, folder / path.name)
+        if untied:
+            _write_json(folder / "config.json", reasoning.config | {"tie_word_embeddings": False})
+        _write_json(
+            folder / "merge.json",
+            {"format_version": 1, "reasoning_model": reasoning.name, "short_model": short.name, "ratio": ratio},
+        )
+    return output
+
+
+def _compare_configs(reasoning: Checkpoint, short: Checkpoint) -> None:
+    for key in (*_STRUCTURE, *_SETTINGS):
+        ours, theirs = reasoning.config.get(key), short.config.get(key)
+        if ours == theirs:
+            continue
+        if key in _SETTINGS:
+            logger.warning("The models differ in %s (%s and %s); keeping the reasoning model's.", key, ours, theirs)
+        elif None not in (ours, theirs):
+            raise _mismatch(f"{key} is {ours} in {reasoning.name} and {theirs} in {short.name}")
+
+
+def _pair_tensors(reasoning: Checkpoint, short: Checkpoint) -> tuple[dict[str, tuple[Stored, Stored]], bool]:
+    """Where only one model ties its output layer, its embeddings stand in for it and the result is untied."""
+    untied = False
+    names = reasoning.tensors | short.tensors
+    for model in (reasoning, short):
+        missing = [name for name in names if name not in model.tensors]
+        ties = model.tied_names() if missing else {}
+        for name in missing:
+            if ties.get(name) not in model.tensors:
+                raise _mismatch(f"{model.name} lacks {len(missing)} of the other's tensors, such as {name}")
+            model.tensors[name], untied = model.tensors[ties[name]], True
+    pairs = {name: (reasoning.tensors[name], short.tensors[name]) for name in names}
+    for name, (ours, theirs) in pairs.items():
+        if ours.shape != theirs.shape:
+            raise _mismatch(f"{name} is {ours.shape} in {reasoning.name} and {theirs.shape} in {short.name}")
+    return pairs, untied
+
+
+def _compare_vocabularies(reasoning: Checkpoint, short: Checkpoint) -> None:
+    """A fine-tune renames a few special tokens; more than that, and the embedding rows do not line up."""
+    ours = {token_id: token for token, token_id in reasoning.vocabulary().items()}
+    renamed = sum(ours.get(token_id, token) != token for token, token_id in short.vocabulary().items())
+    if renamed > 0.05 * len(ours):
+        raise _mismatch(f"{renamed} of {len(ours)} token ids mean different things in their tokenizers")
+    if renamed:
+        logger.warning("%d token ids differ between the tokenizers; keeping the reasoning model's.", renamed)
+
+
+def _mismatch(cause: str) -> ThinklessError:
+    return ThinklessError(f"The models do not match: {cause}. Merge two fine-tunes of one base model.")
+
+
+def _write_shards(pairs: dict[str, tuple[Stored, Stored]], ratio: float, folder: Path, shard_bytes: float) -> None:
+    shards: list[list[str]] = []
+    total, room = 0, 0.0
+    for name, (ours, _) in pairs.items():
+        size = math.prod(ours.shape) * ours.read().element_size()
+        if not shards or size > room:
+            shards.append([])
+            room = shard_bytes
+        shards[-1].append(name)
+        total, room = total + size, room - size
+
+    weight_map = {}
+    for number, names in enumerate(tqdm(shards, desc="Merging", unit="shard", disable=None), 1):
+        file = WEIGHTS if len(shards) == 1 else f"model-{number:05}-of-{len(shards):05}.safetensors"
+        save_file({name: _blend(*pairs[name], ratio) for name in names}, folder / file, {"format": "pt"})
+        weight_map |= dict.fromkeys(names, file)
+    if len(shards) > 1:
+        _write_json(folder / INDEX, {"metadata": {"total_size": total}, "weight_map": weight_map})
+
+
+def _blend(ours: Stored, theirs: Stored, ratio: float) -> torch.Tensor:
+    """Works in float32 at least, and rounds once."""
+    result = torch.empty_like(ours.read())
+    if not result.is_floating_point():
+        if not torch.equal(ours.read(), theirs.read()):
+            raise _mismatch(f"{ours.key} holds whole numbers, which cannot be averaged, and they differ")
+        return result.copy_(ours.read())
+    wide = torch.promote_types(result.dtype, torch.float32)
+    step = max(1, _BLOCK // max(1, math.prod(ours.shape[1:])))
+    blocks = [slice(row, min(row + step, len(result))) for row in range(0, len(result), step)] if ours.shape else [None]
+    for rows in blocks:
+        result[rows] = torch.lerp(theirs.read(rows).to(wide), ours.read(rows).to(wide), ratio)
+    return result
+
+
+def _write_json(path: Path, content: dict) -> None:
+    path.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")

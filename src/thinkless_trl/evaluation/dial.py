@@ -1,0 +1,161 @@
+"""The dial: what each threshold on P(think) would have scored, from answers forced into both modes."""
+
+from __future__ import annotations
+
+import hashlib
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from ..errors import ThinklessError
+
+_SLACK = 1e-9  # sums of fractions may miss an exact goal by a rounding error
+
+
+class Score(NamedTuple):
+    accuracy: float
+    tokens: float
+    think_share: float
+
+
+class Outcome(NamedTuple):
+    """One problem's means over repeats."""
+
+    benchmark: str
+    problem: str
+    think_probability: float
+    think_accuracy: float
+    short_accuracy: float
+    think_tokens: float
+    short_tokens: float
+
+
+@dataclass(frozen=True)
+class Choice:
+    """A threshold chosen on one part of the problems, and its result on the other."""
+
+    threshold: float
+    goal: str
+    chosen_on: Dial
+    held_out: Dial
+    met_when_held_out: bool
+
+
+class Dial:
+    """Routing policies over a set of problems, each of which counts once."""
+
+    def __init__(self, outcomes: Sequence[Outcome]) -> None:
+        self.outcomes = list(outcomes)
+        self.probabilities = np.array([row.think_probability for row in outcomes])
+        self._think = np.array([Score(row.think_accuracy, row.think_tokens, 1) for row in outcomes], dtype=float)
+        self._short = np.array([Score(row.short_accuracy, row.short_tokens, 0) for row in outcomes], dtype=float)
+        self.gains, self._extra_tokens, _ = (self._think - self._short).T
+        self.always_think, self.always_short = self._score(np.True_), self._score(np.False_)
+
+    def __len__(self) -> int:
+        return len(self.outcomes)
+
+    def by_benchmark(self) -> dict[str, Dial]:
+        names = dict.fromkeys(row.benchmark for row in self.outcomes)
+        return {name: Dial([row for row in self.outcomes if row.benchmark == name]) for name in names}
+
+    def at(self, threshold: float) -> Score:
+        return self._score(self.probabilities >= threshold)
+
+    def curve(self) -> dict[float, Score]:
+        """Every distinct routing that a threshold from 1 down to 0 gives."""
+        order = np.argsort(-self.probabilities)
+        scores, ranked = self._walk(self._short, self._think, order), self.probabilities[order].tolist()
+        points = {1.0: scores[0]} if ranked[0] < 1 else {}
+        for count in range(1, len(self)):
+            if ranked[count] < ranked[count - 1]:
+                points[_between(ranked[count], ranked[count - 1])] = scores[count]
+        return points | {0.0: scores[-1]}
+
+    def best_curve(self) -> list[Score]:
+        """The corners of the best routing in hindsight: start cheapest, then buy the most accuracy a token first."""
+        think_is_cheaper = np.where(self._extra_tokens == 0, self.gains > 0, self._extra_tokens < 0)[:, None]
+        cheap = np.where(think_is_cheaper, self._think, self._short)
+        dear = np.where(think_is_cheaper, self._short, self._think)
+        gains, costs, _ = (dear - cheap).T
+        worthwhile = np.flatnonzero(gains > 0)
+        return self._walk(cheap, dear, worthwhile[np.argsort(costs[worthwhile] / gains[worthwhile])])
+
+    def at_random(self, think_share: float) -> Score:
+        """The expected score of thinking on that share of the problems, blindly."""
+        return self._score(np.float64(think_share))
+
+    def better_mode_share(self, threshold: float = 0.5) -> float:
+        """How often the threshold picks the more accurate mode, or the cheaper where the two are level."""
+        thinks = self.probabilities >= threshold
+        advantage = np.where(self.gains == 0, -self._extra_tokens, self.gains)
+        return float(np.where(thinks, advantage >= 0, advantage <= 0).mean())
+
+    def choose(
+        self, tolerance: float | None = None, token_budget: float | None = None, held_out: float = 0.5, seed: int = 0
+    ) -> Choice:
+        """The cheapest threshold within `tolerance` points of always thinking, or the best within `token_budget`."""
+        if (tolerance is None) == (token_budget is None):
+            raise ThinklessError("Give either `tolerance`, in points of accuracy, or `token_budget`, in mean tokens.")
+        if tolerance is not None and not 0 <= tolerance <= 100:
+            raise ThinklessError(f"`tolerance` is in points of accuracy, from 0 to 100, not {tolerance}.")
+
+        def meets(score: Score, dial: Dial) -> bool:
+            if tolerance is not None:
+                return score.accuracy >= dial.always_think.accuracy - tolerance / 100 - _SLACK
+            return token_budget is not None and score.tokens <= token_budget + _SLACK
+
+        def rank(threshold: float) -> tuple[float, float]:
+            errors, tokens = -round(curve[threshold].accuracy, 9), curve[threshold].tokens
+            return (errors, tokens) if tolerance is None else (tokens, errors)
+
+        first, second = self.split(held_out, seed)
+        curve = first.curve()
+        allowed = [threshold for threshold, score in curve.items() if meets(score, first)]
+        if not allowed:
+            raise ThinklessError(
+                f"No threshold keeps to {token_budget:g} tokens: the cheapest takes "
+                f"{min(score.tokens for score in curve.values()):.1f} on average. Raise `token_budget`."
+            )
+        threshold = min(allowed, key=rank)
+        if tolerance is None:
+            goal = f"spend at most {token_budget:g} tokens"
+        else:
+            goal = f"lose at most {tolerance:g} point{'s' * (tolerance != 1)}"
+        return Choice(threshold, goal, first, second, meets(second.at(threshold), second))
+
+    def split(self, held_out: float = 0.5, seed: int = 0) -> tuple[Dial, Dial]:
+        """Cut each benchmark in two by the problems' text alone, so that copies of a problem stay together."""
+        if not 0 < held_out < 1:
+            raise ThinklessError(f"`held_out` is a share of the problems, above 0 and below 1, not {held_out}.")
+        is_held: dict[str, bool] = {}
+        for dial in self.by_benchmark().values():
+            texts = {row.problem for row in dial.outcomes} - is_held.keys()
+            shuffled = sorted(texts, key=lambda text: hashlib.sha256(f"{seed} {text!a}".encode()).digest())
+            is_held |= {text: place < round(held_out * len(texts)) for place, text in enumerate(shuffled)}
+        first, second = ([row for row in self.outcomes if is_held[row.problem] == side] for side in (False, True))
+        if not first or not second:
+            raise ThinklessError(f"{len(is_held)} distinct problems are too few to hold some out. Evaluate more.")
+        return Dial(first), Dial(second)
+
+    def _score(self, think_weight: np.ndarray | np.generic) -> Score:
+        weight = np.reshape(think_weight, (-1, 1)).astype(float)
+        return Score(*(weight * self._think + (1 - weight) * self._short).mean(0).tolist())
+
+    def _walk(self, start: np.ndarray, end: np.ndarray, order: np.ndarray) -> list[Score]:
+        """The score at `start`, and after each problem in `order` has moved to `end`."""
+        totals = np.vstack([start.sum(0), (end - start)[order]]).cumsum(0)
+        return [Score(*row) for row in (totals / len(self)).tolist()]
+
+
+def _between(low: float, high: float) -> float:
+    """A number near the middle of a gap, with few digits: it gives the same routing once printed and typed."""
+    digits = math.ceil(-math.log10(high - low)) + 1
+    for places in range(1, digits + 1):
+        rounded = round((low + high) / 2, places)
+        if abs(rounded - (low + high) / 2) <= (high - low) / 4 and low < rounded < high:
+            return rounded
+    return high

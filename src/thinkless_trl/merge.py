@@ -1,0 +1,28 @@
+"""`thinkless merge`: interpolate a reasoning model and a short one."""
+
+from dataclasses import asdict, dataclass, field
+
+from .cli import run
+
+
+@dataclass
+class MergeArguments:
+    reasoning_model: str = field(metadata={"help": "Folder or hub name. Its config, tokenizer and dtype are kept."})
+    short_model: str = field(metadata={"help": "Folder or hub name of a model with the same base."})
+    ratio: float = field(metadata={"help": "The reasoning model's share, from 0 to 1."})
+    output_dir: str = field(metadata={"help": "A new or empty folder."})
+    shard_mb: float = field(default=128, metadata={"help": "Size of each saved file, and so of the memory in use."})
+
+
+def main(argv: list[str]) -> None:
+    from trl import TrlParser
+
+    (args,) = TrlParser(MergeArguments, prog="thinkless merge").parse_args_and_config(argv)
+
+    from .evaluation.baselines.merging import merge_models
+
+    print(f"Saved the merged model in {merge_models(**asdict(args))}")
+
+
+if __name__ == "__main__":
+    run(main)

@@ -1,0 +1,127 @@
+from itertools import product
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from thinkless_trl.errors import ThinklessError
+from thinkless_trl.evaluation.dial import Dial, Outcome
+
+accuracies = st.sampled_from([0, 1 / 3, 0.5, 1])
+lengths = st.sampled_from([1, 10, 55, 300])
+probabilities = st.sampled_from([0.0, 0.5, 1.0, 1 - 1e-16, 5e-324]) | st.floats(0, 1)
+dials = st.lists(st.tuples(probabilities, accuracies, accuracies, lengths, lengths), min_size=2, max_size=7).map(
+    lambda rows: Dial([Outcome("b", f"problem {index}", *row) for index, row in enumerate(rows)])
+)
+
+
+def replay(dial, thinks):
+    rows = [
+        (row.think_accuracy, row.think_tokens, 1) if think else (row.short_accuracy, row.short_tokens, 0)
+        for row, think in zip(dial.outcomes, thinks, strict=True)
+    ]
+    return tuple(sum(column) / len(rows) for column in zip(*rows, strict=True))
+
+
+def routing(dial, threshold):
+    return tuple(row.think_probability >= threshold for row in dial.outcomes)
+
+
+def all_thresholds(dial):
+    return [1.0, *(row.think_probability for row in dial.outcomes)]
+
+
+@given(dials)
+def test_the_curve_holds_each_routing_that_a_threshold_gives_once(dial):
+    curve = dial.curve()
+    assert [routing(dial, threshold) for threshold in curve] == sorted({routing(dial, t) for t in all_thresholds(dial)})
+    for threshold, score in curve.items():
+        assert score == pytest.approx(replay(dial, routing(dial, threshold)))
+        assert score == pytest.approx(dial.at(threshold))
+
+
+@given(dials)
+def test_the_best_curve_is_reached_by_real_routings_and_beaten_by_none(dial):
+    every = [replay(dial, thinks) for thinks in product([False, True], repeat=len(dial))]
+    best = dial.best_curve()
+    for corner in best:
+        assert any(np.allclose(corner, score) for score in every)
+    for accuracy, tokens, _ in every:
+        assert tokens >= best[0].tokens - 1e-9
+        assert accuracy <= np.interp(tokens, [s.tokens for s in best], [s.accuracy for s in best]) + 1e-9
+
+
+@given(dials, st.sampled_from([0, 1, 25, 100]))
+def test_a_tolerance_gives_the_cheapest_threshold_within_it(dial, tolerance):
+    choice = dial.choose(tolerance=tolerance)
+    part = choice.chosen_on
+    floor = replay(part, [True] * len(part))[0] - tolerance / 100 - 1e-9
+    scores = [replay(part, routing(part, threshold)) for threshold in all_thresholds(part)]
+    accuracy, tokens, _ = replay(part, routing(part, choice.threshold))
+    assert accuracy >= floor
+    assert tokens == pytest.approx(min(score[1] for score in scores if score[0] >= floor))
+
+
+@given(dials, st.sampled_from([5, 55, 200]))
+def test_a_budget_gives_the_most_accurate_threshold_within_it_or_an_error(dial, budget):
+    part, _ = dial.split()
+    scores = [replay(part, routing(part, threshold)) for threshold in all_thresholds(part)]
+    if affordable := [score[0] for score in scores if score[1] <= budget]:
+        accuracy, tokens, _ = replay(part, routing(part, dial.choose(token_budget=budget).threshold))
+        assert tokens <= budget
+        assert accuracy == pytest.approx(max(affordable))
+    else:
+        with pytest.raises(ThinklessError, match="the cheapest takes"):
+            dial.choose(token_budget=budget)
+
+
+def graded(count=40):
+    """Short answers are right on the half with low P(think)."""
+    return [Outcome("b", f"problem {i}", (i + 0.5) / count, 1, float(i < count / 2), 100, 10) for i in range(count)]
+
+
+def test_held_out_problems_do_not_sway_the_threshold_and_a_miss_is_reported():
+    choice = Dial(graded()).choose(tolerance=0)
+    held = set(choice.held_out.outcomes)
+    spoiled = Dial([row._replace(short_accuracy=0) if row in held else row for row in graded()]).choose(tolerance=0)
+    assert spoiled.threshold == choice.threshold
+    assert not spoiled.met_when_held_out
+    assert len(str(choice.threshold)) <= 5
+
+
+def test_the_split_covers_each_benchmark_and_keeps_copies_together():
+    rows = graded() + graded() + [row._replace(benchmark="c", problem=f"other {row.problem}") for row in graded(4)]
+    first, second = Dial(rows).split(held_out=0.25)
+    assert not {row.problem for row in first.outcomes} & {row.problem for row in second.outcomes}
+    assert {name: len(part) for name, part in second.by_benchmark().items()} == {"b": 20, "c": 1}
+    assert set(Dial(rows[::-1]).split(0.25)[1].outcomes) == set(second.outcomes)
+    assert set(Dial(rows).split(0.25, seed=1)[1].outcomes) != set(second.outcomes)
+
+
+def test_the_better_mode_is_the_more_accurate_then_the_cheaper():
+    dial = Dial(
+        [
+            Outcome("b", "thinks, and needs to", 0.9, 1, 0, 100, 10),
+            Outcome("b", "thinks for nothing", 0.5, 1, 1, 100, 10),
+            Outcome("b", "short, and hopeless either way", 0.1, 0, 0, 100, 10),
+            Outcome("b", "short, and right to be", 0.2, 0.5, 1, 100, 10),
+        ]
+    )
+    assert [dial.better_mode_share(threshold) for threshold in (0, 0.5, 0.6)] == [0.25, 0.75, 1]
+    assert dial.at_random(0.25) == pytest.approx((0.25 * 0.625 + 0.75 * 0.5, 32.5, 0.25))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({}, "either"),
+        ({"tolerance": 1, "token_budget": 50}, "either"),
+        ({"tolerance": -1}, "points of accuracy"),
+        ({"tolerance": 1, "held_out": 50}, "share of the problems"),
+        ({"tolerance": 1, "held_out": 0.001}, "too few"),
+    ],
+)
+def test_an_unclear_goal_is_refused(arguments, message):
+    with pytest.raises(ThinklessError, match=message):
+        Dial(graded()).choose(**arguments)
