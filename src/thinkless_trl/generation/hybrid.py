@@ -1,0 +1,83 @@
+"""Ask a hybrid model questions."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping
+from operator import itemgetter
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from ..modes import Prompt
+from .loading import ModelSource
+from .sampling import Answer, Choice, Request, Sampler, Sampling, sigmoid
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+
+class HybridModel:
+    """A model that chooses between thinking and answering short. An ordinary model works too, in mode "auto".
+
+    A question is a text, taken as one user message, or a list of messages.
+    """
+
+    def __init__(self, sampler: Sampler) -> None:
+        self.sampler = sampler
+
+    @classmethod
+    def from_pretrained(
+        cls, model_name_or_path: str | Path, *, api_key: str | None = None, **options: Any
+    ) -> HybridModel:
+        """Load a checkpoint or a LoRA adapter, or with `server_url=` use a server. `ModelSource` lists the options."""
+        return cls(ModelSource(str(model_name_or_path), **options).load(api_key))
+
+    @classmethod
+    def from_model(cls, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, **options: Any) -> HybridModel:
+        """Use a model in memory, without copying or changing it. `LocalSampler` lists the options."""
+        from .local import LocalSampler
+
+        return cls(LocalSampler(model, tokenizer, **options))
+
+    @property
+    def name(self) -> str:
+        return self.sampler.name
+
+    @property
+    def is_hybrid(self) -> bool:
+        return self.sampler.is_hybrid
+
+    def think_probability(self, questions: Iterable[Prompt]) -> list[float]:
+        """The softmax over the two control tokens' logits, at temperature 1, from one forward pass."""
+        return [sigmoid(log_odds) for _, log_odds in sorted(self.sampler.log_odds(_listed(questions)))]
+
+    def generate(
+        self,
+        questions: Iterable[Prompt],
+        mode: str = "auto",
+        threshold: float | None = None,
+        max_new_tokens: int = Sampling.max_new_tokens,
+        *,
+        temperature: float = Sampling.temperature,
+        top_p: float = Sampling.top_p,
+        seed: int | None = None,
+    ) -> list[Answer]:
+        """One answer for each question, in order.
+
+        In mode "auto" the control token is drawn at `temperature`, untouched by `top_p`. With a `threshold` the model
+        thinks where `think_probability` is at least that. Modes "think" and "short" force the token.
+        """
+        requests = [Request(question, mode, threshold) for question in _listed(questions)]
+        answers = self.sampler.sample(requests, Sampling(temperature, top_p, max_new_tokens, seed))
+        return [answer for _, answer in sorted(answers, key=itemgetter(0))]
+
+    def stream(
+        self, question: Prompt, mode: str = "auto", threshold: float | None = None, **sampling: Any
+    ) -> Iterator[Choice | str | Answer]:
+        """Yield the `Choice`, then the text after the control token in pieces, then the whole `Answer`."""
+        return self.sampler.stream(Request(question, mode, threshold), Sampling(**sampling))
+
+
+def _listed(questions: Any) -> list[Prompt]:
+    """A lone text or a lone conversation is one question, not one for each character or message."""
+    listed = [questions] if isinstance(questions, str) else list(questions)
+    return [listed] if listed and isinstance(listed[0], Mapping) else listed

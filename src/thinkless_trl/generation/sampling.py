@@ -1,0 +1,156 @@
+"""What every sampler takes and gives, and the rule that chooses the mode."""
+
+import math
+import random
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+from ..errors import ThinklessError
+from ..modes import END_THINK, MODES, SHORT, THINK, Mode, Prompt
+
+REQUESTED_MODES = ("auto", *MODES)
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """The defaults are the paper's for evaluation. `max_new_tokens` is lowered to what the context has room for."""
+
+    temperature: float = 0.6
+    top_p: float = 0.95
+    max_new_tokens: int = 32768
+    seed: int | None = None
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.temperature < math.inf:
+            raise ThinklessError(f"`temperature` must be 0 (greedy) or more, not {self.temperature}.")
+        if not 0 < self.top_p <= 1:
+            raise ThinklessError(f"`top_p` must be above 0 and at most 1, not {self.top_p}.")
+        if self.max_new_tokens < 1:
+            raise ThinklessError(f"`max_new_tokens` must be at least 1, not {self.max_new_tokens}.")
+
+    def random_for(self, index: int) -> random.Random:
+        """A stream for one request, which does not depend on the order in which answers arrive."""
+        return random.Random(random.getrandbits(64) if self.seed is None else f"{self.seed}/{index}")
+
+
+@dataclass(frozen=True)
+class Request:
+    """A question (a text is one user message), and how its mode is chosen."""
+
+    question: Prompt
+    mode: str = "auto"
+    threshold: float | None = None
+
+    def __post_init__(self) -> None:
+        if self.mode not in REQUESTED_MODES:
+            raise ThinklessError(f"Unknown mode {self.mode!r}. Choose from {', '.join(REQUESTED_MODES)}.")
+        if self.threshold is not None and self.mode != "auto":
+            raise ThinklessError(f"A threshold chooses the mode, so it cannot go with mode {self.mode!r}. Drop one.")
+        if self.threshold is not None and not 0 <= self.threshold <= 1:
+            raise ThinklessError(f"`threshold` is a probability, from 0 to 1, not {self.threshold}.")
+
+    @property
+    def needs_control_tokens(self) -> bool:
+        return self.mode != "auto" or self.threshold is not None
+
+    def choose(self, log_odds: float, temperature: float, rng: random.Random) -> "Choice":
+        """`log_odds` is the logit of `<think>` minus that of `<short>`. No filter such as `top_p` ever applies here."""
+        probability = sigmoid(log_odds)
+        if self.mode != "auto":
+            thinks = self.mode == "think"
+        elif self.threshold is not None:
+            thinks = probability >= self.threshold
+        else:
+            thinks = rng.random() < sigmoid(log_odds / temperature) if temperature else log_odds >= 0
+        return Choice("think" if thinks else "short", probability)
+
+
+class Choice(NamedTuple):
+    """Both are None for an ordinary model."""
+
+    mode: Mode | None = None
+    think_probability: float | None = None
+
+
+@dataclass(frozen=True)
+class Answer:
+    """One generated answer.
+
+    `text` starts with the control token, or with the `<think>` that an ordinary reasoning model's template prefills,
+    and has no end token. `tokens` counts generated ids, the control and end tokens included. For an ordinary model
+    `think_probability` is None, and `mode` is "think" if the text opens a reasoning block and otherwise None.
+    """
+
+    text: str
+    tokens: int
+    truncated: bool
+    mode: Mode | None
+    think_probability: float | None
+
+    @classmethod
+    def of(cls, text: str, tokens: int, truncated: bool, choice: Choice) -> "Answer":
+        mode = choice.mode or ("think" if text.lstrip().startswith(THINK) else None)
+        return cls(text, tokens, truncated, mode, choice.think_probability)
+
+    @property
+    def answer(self) -> str | None:
+        """What the last box after the reasoning holds, if there is one."""
+        from ..grading import final_answer
+
+        return final_answer(self.text)
+
+    @property
+    def reply(self) -> str:
+        """The text without control token or reasoning. Empty if the reasoning never ended."""
+        if self.mode == "think" and END_THINK not in self.text:
+            return ""
+        return self.text.rpartition(END_THINK)[2].removeprefix(SHORT).strip()
+
+
+class Sampler(Protocol):
+    """A model that answers: in this process, or behind a server."""
+
+    name: str
+
+    @property
+    def is_hybrid(self) -> bool:
+        """Whether the mode can be forced and P(think) read."""
+
+    def check(self, questions: Iterable[Prompt]) -> None:
+        """Raise, without generating, if a question is malformed or known not to fit the context."""
+
+    def sample(self, requests: Iterable[Request], sampling: Sampling) -> Iterator[tuple[int, Answer]]:
+        """Yield each request's index and answer as it finishes, reading only a bounded number of requests ahead."""
+
+    def stream(self, request: Request, sampling: Sampling) -> Iterator[Choice | str | Answer]:
+        """Yield the choice, then the text after any control token in pieces, then the whole answer."""
+
+    def log_odds(self, questions: Iterable[Prompt]) -> Iterator[tuple[int, float]]:
+        """Yield each question's index and its logit of `<think>` minus that of `<short>`."""
+
+
+def as_messages(question: Prompt) -> list[Mapping[str, Any]]:
+    if isinstance(question, str):
+        return [{"role": "user", "content": question}]
+    if not (isinstance(question, list | tuple) and question and all(map(_is_message, question))):
+        raise ThinklessError(
+            f"A question is a text or a list of messages with `role` and `content`, not {question!r:.80}."
+        )
+    return list(question)
+
+
+def not_hybrid(name: str) -> ThinklessError:
+    return ThinklessError(
+        f"{name} has no control tokens, so it has no P(think) and its mode cannot be forced or set by a threshold. "
+        'Use mode "auto", or a model that has had the warm-up (`thinkless sft`).'
+    )
+
+
+def sigmoid(log_odds: float) -> float:
+    smaller = math.exp(-abs(log_odds))
+    return (1 if log_odds >= 0 else smaller) / (1 + smaller)
+
+
+def _is_message(message: object) -> bool:
+    return isinstance(message, Mapping) and "role" in message and "content" in message
