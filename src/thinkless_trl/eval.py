@@ -1,0 +1,59 @@
+"""`thinkless eval`: score a model on benchmarks, in each mode."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from .cli import run
+from .errors import ThinklessError
+from .evaluation.settings import EvalSettings
+from .generation.hybrid import HybridModel
+from .generation.loading import ModelSource, option
+from .recipes import with_recipe_path
+
+
+@dataclass
+class EvalArguments:
+    output_dir: str | None = option(None, "Where answers and results go. Run the same command again to resume.")
+    benchmarks: list[str] | None = option(
+        None, "Files, hub names or NAME=FILE. By default aime_2024 minerva_algebra math_500 gsm8k."
+    )
+    dataset_split: str | None = option(None, "For a hub dataset or a folder. By default test, where there is one.")
+    dataset_config: str | None = option(None, "For a hub dataset or a folder.")
+    problem_column: str | None = option(None, "Where the problem is, in a layout that is not known.")
+    answer_column: str | None = option(None, "Where the gold is, in a layout that is not known.")
+    regrade: bool = option(False, "Grade the answers in output_dir again, with no model. Other flags are ignored.")
+
+
+def main(argv: list[str]) -> None:
+    from trl import TrlParser
+
+    parser = TrlParser((EvalArguments, ModelSource, EvalSettings), prog="thinkless eval", allow_abbrev=False)
+    try:
+        args, source, settings = parser.parse_args_and_config(with_recipe_path(argv))
+    except ValueError as error:
+        raise ThinklessError(str(error)) from error
+    if not args.output_dir:
+        raise ThinklessError("`--output_dir` is missing. Give the folder for the answers and results.")
+
+    from .evaluation.benchmarks import PAPER_BENCHMARKS, load_benchmarks
+    from .evaluation.metrics import format_results
+    from .evaluation.run import check_output_dir, evaluate_model, regrade
+
+    if args.regrade:
+        results = regrade(args.output_dir)
+    else:
+        check_output_dir(Path(args.output_dir))
+        benchmarks = load_benchmarks(
+            args.benchmarks or PAPER_BENCHMARKS,
+            args.dataset_split,
+            config=args.dataset_config,
+            problem_column=args.problem_column,
+            answer_column=args.answer_column,
+        )
+        results = evaluate_model(HybridModel(source.load()), benchmarks, args.output_dir, settings)
+    print(format_results(results["results"]))
+    print(f"Answers and results are in {args.output_dir}")
+
+
+if __name__ == "__main__":
+    run(main)

@@ -1,0 +1,99 @@
+"""What an evaluation asks, and the check that one folder never mixes answers to different questions or models."""
+
+import hashlib
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from ..errors import ThinklessError
+from ..generation.hybrid import HybridModel
+from ..generation.loading import option
+from ..generation.sampling import REQUESTED_MODES, Request, Sampling, not_hybrid
+from .store import RESULTS, SAMPLES, SETTINGS, read_versioned, write_versioned
+
+PAPER_PROMPT = "Please reason step by step, and put your final answer within \\boxed{}.\n{problem}"
+
+# The others only say how many answers there are, so a folder can be extended.
+_FIXED_FOR_A_FOLDER = ("prompt_template", "temperature", "top_p", "max_new_tokens", "threshold", "seed", "chat_api")
+
+
+@dataclass
+class EvalSettings:
+    """The defaults are the paper's."""
+
+    modes: list[str] | None = option(None, "Of auto, think, short. By default all, or auto for an ordinary model.")
+    repeats: int = option(5, "Answers to each problem in each mode.")
+    max_problems: int | None = option(None, "Use only the first problems of each benchmark.")
+    prompt_template: str = option(PAPER_PROMPT, "The user message. {problem} is replaced; other braces are plain text.")
+    temperature: float = option(Sampling.temperature, "0 is greedy. The control token is drawn at it too.")
+    top_p: float = option(Sampling.top_p, "Never applies to the control token.")
+    max_new_tokens: int = option(Sampling.max_new_tokens, "Lowered to what the model's context has room for.")
+    threshold: float | None = option(None, "In mode auto, think where P(think) is at least this.")
+    seed: int = option(0, "For the choice of mode and for sampling.")
+
+    def __post_init__(self) -> None:
+        self.sampling(0)
+        if self.modes is not None:
+            self.modes = list(dict.fromkeys([self.modes] if isinstance(self.modes, str) else self.modes))
+        for mode in self.modes or REQUESTED_MODES:
+            self.request("", mode)
+        if self.threshold is not None and "auto" not in (self.modes or REQUESTED_MODES):
+            raise ThinklessError("`threshold` applies to mode auto, which is not among `modes`. Add it, or drop one.")
+        if "{problem}" not in self.prompt_template:
+            raise ThinklessError("`prompt_template` must hold {problem}, or the model never sees the problem.")
+        for name in ("repeats", "max_problems"):
+            if (value := getattr(self, name)) is not None and value < 1:
+                raise ThinklessError(f"`{name}` must be at least 1, not {value}.")
+
+    def modes_for(self, model: HybridModel) -> list[str]:
+        modes = self.modes or (list(REQUESTED_MODES) if model.is_hybrid else ["auto"])
+        if not model.is_hybrid and any(self.request("", mode).needs_control_tokens for mode in modes):
+            raise not_hybrid(model.name)
+        return modes
+
+    def request(self, question: Any, mode: str) -> Request:
+        return Request(question, mode, self.threshold if mode == "auto" else None)
+
+    def sampling(self, stored: int) -> Sampling:
+        """A resumed run takes other random numbers, or a later repeat could copy a stored one."""
+        return Sampling(self.temperature, self.top_p, self.max_new_tokens, (stored << 64) + self.seed)
+
+
+def claim_folder(folder: Path, model: HybridModel, settings: EvalSettings) -> dict[str, Any]:
+    """Record the model and the settings, after checking that stored answers came from the same. Gives the record."""
+    from ..generation.chat_server import ChatServerSampler
+
+    record = asdict(settings) | {
+        "modes": settings.modes_for(model),
+        "chat_api": isinstance(model.sampler, ChatServerSampler),
+        "weights": _fingerprint(model),
+        "served_model": getattr(getattr(model.sampler, "connection", None), "model", None),
+    }
+    if (folder / RESULTS).exists() or (folder / SAMPLES).stat().st_size:
+        if not (folder / SETTINGS).is_file():
+            raise ThinklessError(f"{folder} holds answers or results from something else. Choose a new `output_dir`.")
+        stored = read_versioned(folder / SETTINGS)
+        old, new = stored["settings"] | {"model": stored["model"]}, record | {"model": model.name}
+        # Weights identify a model that has moved, and tell apart two that were saved to one path.
+        identity = [name for name in ("weights", "served_model") if old.get(name) and new[name]]
+        names = [*identity, *([] if "weights" in identity else ["model"]), *_FIXED_FOR_A_FOLDER]
+        if changes := [
+            f"{name} was {old.get(name)!r}, is {new[name]!r}" for name in names if old.get(name) != new[name]
+        ]:
+            raise ThinklessError(
+                f"{folder} holds answers from another model or other settings: {'; '.join(changes)}. "
+                "Choose a new `output_dir`, or change them back to resume."
+            )
+    write_versioned(folder / SETTINGS, {"model": model.name, "settings": record})
+    return record
+
+
+def _fingerprint(model: HybridModel) -> str | None:
+    """A hash of about a thousand values from each tensor. A server's weights cannot be seen."""
+    if (network := getattr(model.sampler, "model", None)) is None:
+        return None
+    digest = hashlib.sha256()
+    for tensor in network.parameters():
+        if not tensor.is_meta:
+            digest.update(tensor.detach().flatten()[:: tensor.numel() // 1000 | 1].float().cpu().numpy().tobytes())
+    return digest.hexdigest()[:16]

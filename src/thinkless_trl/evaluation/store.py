@@ -1,0 +1,133 @@
+"""An evaluation folder: `samples.jsonl` with every answer, and `results.json`, which says which of them count.
+
+Short answers finish first, so the samples of an unfinished run would give biased figures. They are never read as results.
+"""
+
+import json
+from collections.abc import Iterable, Iterator, Mapping
+from math import inf
+from pathlib import Path
+from typing import Any
+
+from ..errors import ThinklessError
+from ..journal import Journal, json_line
+from .metrics import Sample, summarise
+
+FORMAT_VERSION = 1
+SAMPLES, RESULTS, SETTINGS = "samples.jsonl", "results.json", "settings.json"
+
+_SAMPLE_FIELDS = {
+    "benchmark",
+    "problem_index",
+    "repeat",
+    "mode",
+    "problem",
+    "gold",
+    "text",
+    "opening",
+    "tokens",
+    "correct",
+}
+
+# For each benchmark and mode, how many problems and how many repeats count.
+Coverage = dict[tuple[str, str], tuple[float, float]]
+
+
+def read_results(folder: str | Path) -> dict[str, Any]:
+    """The content of `results.json`: `format_version`, `model`, `settings` and the `results` rows."""
+    folder = Path(folder)
+    if (folder / RESULTS).is_file():
+        results = read_versioned(folder / RESULTS)
+        if not isinstance(results.get("results"), list):
+            raise ThinklessError(f"{folder / RESULTS} has no list of `results`. Run `thinkless eval` to write it.")
+        return results
+    if (folder / SAMPLES).is_file():
+        raise ThinklessError(f"The evaluation in {folder} is unfinished. Run its `thinkless eval` command again.")
+    raise ThinklessError(f"{folder} holds no {RESULTS}. Give the `output_dir` of `thinkless eval`.")
+
+
+def read_samples(folder: str | Path) -> Iterator[dict[str, Any]]:
+    """Lazily, the answers that the folder's results are made of."""
+    coverage = coverage_of(read_results(folder)["results"])
+    if not (Path(folder) / SAMPLES).is_file():
+        raise ThinklessError(f"{folder} holds results but no {SAMPLES}, and the answers are needed.")
+    return covered(stored_samples(folder), coverage)
+
+
+def write_evaluation(
+    folder: str | Path, model: str, settings: Mapping[str, Any], samples: Iterable[Sample]
+) -> dict[str, Any]:
+    """Write a whole folder from answers that exist already, replacing its files, and give its results."""
+    Path(folder).mkdir(parents=True, exist_ok=True)
+    replace_file(Path(folder) / SAMPLES, map(json_line, samples))
+    return write_results(folder, model, settings, summarise(stored_samples(folder)))
+
+
+def write_results(
+    folder: str | Path, model: str, settings: Mapping[str, Any], rows: list[dict[str, Any]]
+) -> dict[str, Any]:
+    return write_versioned(Path(folder) / RESULTS, {"model": model, "settings": dict(settings), "results": rows})
+
+
+def stored_samples(folder: str | Path) -> Iterator[dict[str, Any]]:
+    """Every answer in the file, those of unfinished runs too."""
+    path = Path(folder) / SAMPLES
+    for number, sample in enumerate(Journal(path), 1):
+        if missing := _SAMPLE_FIELDS - sample.keys():
+            raise ThinklessError(f"Record {number} of {path} has no {', '.join(sorted(missing))}. Delete that line.")
+        yield sample
+
+
+def coverage_of(rows: Iterable[Mapping[str, Any]]) -> Coverage:
+    return {(row["benchmark"], row["mode"]): (row.get("problems", inf), row.get("repeats", inf)) for row in rows}
+
+
+def covered(samples: Iterable[dict[str, Any]], coverage: Coverage) -> Iterator[dict[str, Any]]:
+    for sample in samples:
+        problems, repeats = coverage.get((sample["benchmark"], sample["mode"]), (0, 0))
+        if sample["problem_index"] < problems and sample["repeat"] < repeats:
+            yield sample
+
+
+def summarise_folder(folder: str | Path, coverage: Coverage) -> list[dict[str, Any]]:
+    """Rows in the order of `coverage`, whatever order the answers came in."""
+    rows = {(row["benchmark"], row["mode"]): row for row in summarise(covered(stored_samples(folder), coverage))}
+    for (benchmark, mode), (problems, repeats) in coverage.items():
+        found = rows[benchmark, mode]["samples"] if (benchmark, mode) in rows else 0
+        if found != problems * repeats:
+            raise ThinklessError(
+                f"{Path(folder) / SAMPLES} holds {found} answers for {benchmark} in mode {mode}, not "
+                f"{problems * repeats}. Remove repeated lines, or evaluate that benchmark again to add missing ones."
+            )
+    return [rows[key] for key in coverage]
+
+
+def read_versioned(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise ThinklessError(f"{path} is not valid JSON: {error}") from error
+    version = content.get("format_version") if isinstance(content, dict) else None
+    if version != FORMAT_VERSION:
+        raise ThinklessError(
+            f"{path} has format version {version}, and this release reads {FORMAT_VERSION}. "
+            "It comes from another program or a newer release."
+        )
+    return content
+
+
+def write_versioned(path: Path, content: Mapping[str, Any]) -> dict[str, Any]:
+    versioned = {"format_version": FORMAT_VERSION, **content}
+    replace_file(path, [json.dumps(versioned, indent=2).encode() + b"\n"])
+    return versioned
+
+
+def replace_file(path: Path, lines: Iterable[bytes]) -> None:
+    """The old file stays whole until the new one is."""
+    draft = path.with_name(f".{path.name}.draft")
+    try:
+        with draft.open("wb") as file:
+            file.writelines(lines)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
