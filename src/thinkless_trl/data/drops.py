@@ -5,6 +5,10 @@ from collections import Counter, defaultdict
 _PLACES_SHOWN = 3
 
 
+class Unusable(Exception):
+    """Its message is the reason under which the row is counted as dropped."""
+
+
 class Drops:
     def __init__(self) -> None:
         self.counts: Counter[str] = Counter()
@@ -20,6 +24,6 @@ class Drops:
 
     def __str__(self) -> str:
         return "\n".join(
-            f"  {count:,} {reason} ({'; '.join(self._places[reason])}{'; …' if count > _PLACES_SHOWN else ''})"
+            f"{count:9,}  {reason} ({'; '.join(self._places[reason])}{'; ...' if count > _PLACES_SHOWN else ''})"
             for reason, count in self.counts.most_common()
         )

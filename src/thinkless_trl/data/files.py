@@ -7,8 +7,11 @@ modification time, so these formats are read with the standard library.
 import csv
 import gzip
 import json
+from collections import Counter
 from collections.abc import Callable, Collection, Iterator
-from itertools import chain, islice
+from contextlib import suppress
+from functools import lru_cache
+from itertools import chain, islice, zip_longest
 from pathlib import Path
 from typing import IO, Any
 
@@ -35,8 +38,9 @@ class _SpelledFloat(float):
 _JSON = json.JSONDecoder(parse_float=_SpelledFloat)
 
 
-def column_key(name: object) -> str:
-    return "_".join(str(name).lower().replace("-", " ").split())
+@lru_cache(maxsize=4096)
+def column_key(name: str) -> str:
+    return "_".join(name.lower().replace("-", " ").split())
 
 
 def read_file(path: Path, header_hints: Collection[str]) -> PlacedRows:
@@ -83,11 +87,14 @@ def _parse(text: str, path: Path, first_line: int) -> Any:
         ) from error
 
 
-def _is_whole_row(line: str) -> bool:
-    try:
-        return isinstance(json.loads(line), dict)
-    except ValueError:
+def _are_json_lines(first: str, second: str) -> bool:
+    """One whole row is enough, so that a huge file with a broken first line is not read as one document."""
+    if first.startswith("[") or first.endswith("["):
         return False
+    for line in (first, second):
+        with suppress(ValueError):
+            return isinstance(json.loads(line), dict)
+    return False
 
 
 def _read_json(path: Path, header_hints: Collection[str]) -> PlacedRows:
@@ -95,14 +102,14 @@ def _read_json(path: Path, header_hints: Collection[str]) -> PlacedRows:
     filled = ((number, line) for number, line in enumerate(_lines(path), 1) if line.strip())
     head = list(islice(filled, 2))
     values: Iterator[tuple[str, Any]]
-    if len(head) == 2 and _is_whole_row(head[0][1]):
+    if len(head) == 2 and _are_json_lines(head[0][1].strip(), head[1][1]):
         values = ((f"line {number}", _parse(line.rstrip(), path, number)) for number, line in chain(head, filled))
     else:
         document = _parse("".join(_lines(path)).rstrip(), path, 1) if head else []
         values = ((f"row {number}", row) for number, row in enumerate(_rows_in(document, header_hints), 1))
     for place, value in values:
         if not isinstance(value, dict):
-            raise ThinklessError(f'{path}, {place} is not a JSON object such as {{"problem": "…", "answer": "…"}}.')
+            raise ThinklessError(f'{path}, {place} is not a JSON object such as {{"problem": "...", "answer": "..."}}.')
         yield place, value
 
 
@@ -134,12 +141,12 @@ def _find_header(path: Path, header_hints: Collection[str]) -> tuple[int, str]:
 def _read_csv(path: Path, header_hints: Collection[str]) -> PlacedRows:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_CHARACTERS))
     above, separator = _find_header(path, header_hints)
-    reader = csv.reader(islice(_lines(path), above, None), delimiter=separator, strict=True)
+    reader = csv.reader(islice(_lines(path), above, None), delimiter=separator, skipinitialspace=True, strict=True)
     line = above + 1
     try:
         header = [name.strip() for name in next(reader, [])]
-        names = [column_key(name) for name in header if name]
-        if repeated := sorted({name for name in names if names.count(name) > 1}):
+        names = Counter(column_key(name) for name in header if name)
+        if repeated := [name for name, count in names.items() if count > 1]:
             raise ThinklessError(f"{path} has more than one column named {', '.join(repeated)}. Rename one.")
         width = max((index + 1 for index, name in enumerate(header) if name), default=0)
         line = above + reader.line_num + 1
@@ -148,7 +155,7 @@ def _read_csv(path: Path, header_hints: Collection[str]) -> PlacedRows:
             if any(cell.strip() for cell in cells[width:]):
                 raise csv.Error(f"{len(cells)} cells under {width} column names")
             if any(cell.strip() for cell in cells) and cells != header:
-                yield f"line {line}", {name: cell for name, cell in zip(header, chain(cells, [""] * width)) if name}  # noqa: B905
+                yield f"line {line}", {name: cell for name, cell in zip_longest(header, cells, fillvalue="") if name}
             line = above + reader.line_num + 1
     except csv.Error as error:
         raise ThinklessError(

@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING, Any
 from ..errors import ThinklessError
 from ..modes import MODES
 from . import layouts
-from .drops import Drops
-from .layouts import Messages, Table
-from .markers import Unusable, normalise
+from .drops import Drops, Unusable
+from .markers import normalise
 from .shelf import Shelf, prompt_key
 from .sources import SourceName, open_source
+from .tables import Record, Table
 
 if TYPE_CHECKING:
     from datasets import Dataset
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 # Part of the cache's key: raise it when the same file would give other rows.
-_READER_VERSION = 1
+_READER_VERSION = 2
 
 
 def load_pairs(source: SourceName, split: str | None = None, *, config: str | None = None) -> Dataset:
@@ -36,11 +36,11 @@ def load_pairs(source: SourceName, split: str | None = None, *, config: str | No
     from datasets.exceptions import DatasetGenerationError
 
     table = Table(open_source(source, split, config))
-    columns = [table.first.find([mode]) for mode in MODES]
-    mixed = table.first.find(layouts.RESPONSE_COLUMNS)
+    columns = [table.find([mode]) for mode in MODES]
+    mixed = table.find(layouts.RESPONSE_COLUMNS)
     if not all(columns) and not mixed:
         raise ThinklessError(
-            f"{table.source.name} has the columns {', '.join(table.first.row)}, and pairs need prompt, think and "
+            f"{table.source.name} has the columns {table.column_list}, and pairs need prompt, think and "
             "short. Build them with `thinkless pairs`."
         )
     text = Value("string")
@@ -75,36 +75,38 @@ def load_pairs(source: SourceName, split: str | None = None, *, config: str | No
     return pairs.select(kept) if drops else pairs
 
 
-def _pair(place: str, prompt: Messages | None, think: str, short: str) -> dict[str, Any]:
+def _pair(table: Table, record: Record, think: str, short: str) -> dict[str, Any]:
     try:
-        if prompt is None:
-            raise Unusable("no problem")
+        prompt = layouts.require_prompt(table, record)
         answers = {"think": normalise(think, "think"), "short": normalise(short, "short")}
     except Unusable as fault:
-        return {"place": place, "fault": str(fault), "prompt": [], "think": "", "short": ""}
-    return {"place": place, "fault": "", "prompt": prompt, **answers}
+        return _fault(record.place, str(fault))
+    return {"place": record.place, "fault": "", "prompt": prompt, **answers}
+
+
+def _fault(place: str, reason: str) -> dict[str, Any]:
+    return {"place": place, "fault": reason, "prompt": [], "think": "", "short": ""}
 
 
 def _stored_pairs(table: Table) -> Iterator[dict[str, Any]]:
     for record in table:
-        think, short = (next(iter(layouts.responses(record, mode, mode)), "") for mode in MODES)
-        yield _pair(record.place, table.prompt(record), think, short)
+        yield _pair(table, record, *(next(iter(layouts.responses(record, mode, mode)), "") for mode in MODES))
 
 
 def _joined_pairs(table: Table, column: str) -> Iterator[dict[str, Any]]:
     """A prompt's first long answer goes with its first short one, its second with its second, and so on."""
 
-    def halves(short: bool) -> Iterator[tuple[str, Messages | None, str]]:
+    def halves(short: bool) -> Iterator[tuple[Record, str, str]]:
         for record in table:
-            text = next(iter(layouts.responses(record, column, "think")), "")
-            if layouts.is_marked_short(text) == short:
-                yield record.place, table.prompt(record), text
+            texts = layouts.responses(record, column, "think")
+            if layouts.are_marked_short(texts) == short:
+                yield record, prompt_key(layouts.prompt(table, record) or []), next(iter(texts), "")
 
     with closing(Shelf()) as shorts:
-        for place, prompt, text in halves(short=True):
-            shorts.put(prompt_key(prompt or []), json.dumps([place, text]))
-        for place, prompt, text in halves(short=False):
-            partner = shorts.take(prompt_key(prompt or []))
-            yield _pair(place, prompt, text, json.loads(partner)[1] if partner else "")
-        for unmatched in shorts:
-            yield _pair(json.loads(unmatched)[0], [], "", "")
+        for record, key, text in halves(short=True):
+            shorts.put(key, json.dumps([record.place, text]))
+        for record, key, text in halves(short=False):
+            partner = shorts.take(key)
+            yield _pair(table, record, text, json.loads(partner)[1] if partner else "")
+        for _, unmatched in shorts:
+            yield _fault(json.loads(unmatched)[0], "short answer with no long one")

@@ -7,11 +7,12 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from ..errors import ThinklessError
+from ..grading import final_answer, unreadable_golds
 from ..modes import encode_prompts
 from . import layouts
-from .drops import Drops
-from .layouts import Record, Table
+from .drops import Drops, Unusable
 from .sources import SourceName, open_source
+from .tables import Record, Table
 
 if TYPE_CHECKING:
     from datasets import Dataset
@@ -49,25 +50,22 @@ def load_problems(
     drops, places = Drops(), []
     rows: list[dict[str, Any]] = []
     for record in table:
-        row: dict[str, Any] = {"prompt": table.prompt(record)}
-        if read_gold:
-            row["answer"] = read_gold(record)
-        if row["prompt"] is None:
-            drops.add("with no problem", record.place)
-        elif require_answer and not row["answer"]:
-            drops.add("with an empty gold, a list of golds or a solution with no box", record.place)
-        else:
-            others = record.row.items() if keep_columns else ()
-            rows.append(row | {name: value for name, value in others if name not in row})
-            places.append(record.place)
+        try:
+            row: dict[str, Any] = {"prompt": layouts.require_prompt(table, record)}
+            if read_gold:
+                row["answer"] = read_gold(record)
+        except Unusable as fault:
+            drops.add(str(fault), record.place)
+            continue
+        others = record.row.items() if keep_columns else ()
+        rows.append(row | {name: value for name, value in others if name not in row})
+        places.append(record.place)
 
     if require_answer and check_golds:
-        from ..grading import unreadable_golds
-
         unreadable = unreadable_golds([row["answer"] for row in rows])
         for index, reason in sorted(unreadable.items()):
             drops.add(
-                "with a gold that the maths grader cannot read, which `check_golds=False` keeps",
+                "gold that the maths grader cannot read (`check_golds=False` keeps it, for another verifier)",
                 f"{places[index]}: {rows[index]['answer'][:40]!r}, {reason}",
             )
         rows = [row for index, row in enumerate(rows) if index not in unreadable]
@@ -81,13 +79,19 @@ def load_problems(
 
 
 def _gold_reader(table: Table, answer_column: str | None, required: bool) -> Callable[[Record], str] | None:
-    if column := gold_column(table, answer_column):
-        return lambda record: layouts.gold(record, column)
-    if not required:
-        return None
-    from ..grading import final_answer
+    column = layouts.gold_column(table, answer_column)
 
-    written = table.require(None, ("think", *layouts.RESPONSE_COLUMNS), "the gold answer", "--answer_column")
+    def stated(record: Record) -> str:
+        try:
+            return layouts.gold(record, str(column))
+        except Unusable:
+            if required:
+                raise
+            return ""
+
+    if column or not required:
+        return stated if column else None
+    written = table.require(None, ("think", *layouts.RESPONSE_COLUMNS), "the golds", "--answer_column")
     logger.warning(
         "%s has no golds, so the last box in its column %r stands in. It is a model's answer, and may be wrong.",
         table.source.name,
@@ -95,16 +99,14 @@ def _gold_reader(table: Table, answer_column: str | None, required: bool) -> Cal
     )
 
     def boxed_by_teacher(record: Record) -> str:
-        best = next(iter(layouts.responses(record, written, "think")), "")
-        return "" if layouts.is_marked_short(best) else (final_answer(best) or "").strip()
+        texts = layouts.responses(record, written, "think")
+        if layouts.are_marked_short(texts):
+            raise Unusable("short half of a pair, whose long half gives the gold")
+        if texts and (box := final_answer(texts[0])):
+            return box
+        raise Unusable(f"no box in {written!r} (if it holds bare golds, name it with --answer_column)")
 
     return boxed_by_teacher
-
-
-def gold_column(table: Table, named: str | None) -> str | None:
-    if named:
-        return table.require(named, (), "the gold answer", "--answer_column")
-    return table.first.find((*layouts.GOLD_COLUMNS, "solution"))
 
 
 def drop_long_prompts(dataset: Dataset, tokenizer: PreTrainedTokenizerBase, max_prompt_tokens: int | None) -> Dataset:

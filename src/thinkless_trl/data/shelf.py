@@ -19,7 +19,7 @@ class Shelf:
 
     def __init__(self) -> None:
         # With no name, SQLite spills to a file that vanishes with the process.
-        self._db = sqlite3.connect("", check_same_thread=False)
+        self._db = sqlite3.connect("")
         self._db.executescript("CREATE TABLE texts (key TEXT, text TEXT); CREATE INDEX by_key ON texts (key)")
 
     def put(self, key: str, text: str = "") -> None:
@@ -37,8 +37,8 @@ class Shelf:
         self._db.execute("DELETE FROM texts WHERE rowid = ?", (found[0],))
         return found[1]
 
-    def __iter__(self) -> Iterator[str]:
-        return (text for (text,) in self._db.execute("SELECT text FROM texts ORDER BY rowid"))
+    def __iter__(self) -> Iterator[tuple[str, str]]:
+        return self._db.execute("SELECT key, text FROM texts ORDER BY rowid")
 
     def close(self) -> None:
         self._db.close()

@@ -1,0 +1,100 @@
+"""Build a pair file: ask each teacher for what is missing, then write the whole file and move it into place."""
+
+import json
+import logging
+import os
+from contextlib import ExitStack, closing
+from pathlib import Path
+
+from ..errors import ThinklessError
+from ..generation.loading import ModelSource
+from ..journal import Journal
+from ..modes import MODES
+from .drops import Drops
+from .markers import missing
+from .pair_config import PairConfig
+from .pair_report import PairReport
+from .pairing import Pairing
+from .shelf import Shelf
+from .teacher import Teacher
+
+logger = logging.getLogger(__name__)
+
+
+def build_pairs(config: PairConfig) -> PairReport:
+    """The output appears only when it is whole, so a file under that name is never half a job."""
+    output = Path(config.output_file).expanduser()
+    _require_new(output)
+    report = _new_report(config)
+    with ExitStack() as resources:
+        partial = Journal(output.with_name(f"{output.name}.partial"))
+        try:
+            # Held from the start, since its lock keeps a second run from asking for the same answers.
+            resources.enter_context(partial)
+        except OSError as error:
+            raise ThinklessError(f"Cannot write {output}: {error}. Choose another --output_file.") from error
+        resources.callback(partial.path.unlink, missing_ok=True)
+        os.truncate(partial.path, 0)
+
+        teachers = {mode: Teacher(mode, config, output, resources) for mode in config.taught_modes}
+        pairing = Pairing(config, teachers, resources)
+        for teacher in teachers.values():
+            _ask_for_missing(pairing, teacher)
+        _write(pairing, partial, report)
+        if not report.pairs:
+            raise ThinklessError(f"No pair is left, so nothing was written. Dropped:\n{report.drops}")
+        with partial.path.open("rb") as file:
+            os.fsync(file.fileno())
+        _require_new(output)
+        partial.path.rename(output)
+    _warn_of_doubts(report)
+    return report
+
+
+def _require_new(output: Path) -> None:
+    if output.exists() or output.is_symlink():
+        raise ThinklessError(
+            f"{output} already exists. Choose another --output_file, or delete it to build it again; "
+            "teachers' answers are kept beside it and reused."
+        )
+
+
+def _new_report(config: PairConfig) -> PairReport:
+    if not config.tokenizer_name:
+        return PairReport()
+    source = ModelSource(config.tokenizer_name, trust_remote_code=config.trust_remote_code)
+    tokenizer, _ = source.load_tokenizer_and_config()
+    return PairReport("tokens", lambda text: len(tokenizer.encode(text, add_special_tokens=False, verbose=False)))
+
+
+def _ask_for_missing(pairing: Pairing, teacher: Teacher) -> None:
+    """The source is read to its end first: a broken row then costs no generation, and progress has a total."""
+    with closing(Shelf()) as owed:
+        total = 0
+        for draft in pairing.drafts(Drops(), f"planning {teacher.mode} answers"):
+            if draft.next_mode == teacher.mode:
+                owed.put(draft.key, json.dumps(draft.prompt))
+                total += 1
+        if total:
+            teacher.ask(((key, json.loads(prompt)) for key, prompt in owed), total)
+
+
+def _write(pairing: Pairing, file: Journal, report: PairReport) -> None:
+    for draft in pairing.drafts(report.drops, "writing pairs"):
+        if mode := draft.next_mode:
+            report.drops.add(str(missing(mode)), repr(draft.prompt[-1]["content"][:40]))
+            continue
+        gold = {"answer": draft.gold} if pairing.gold_column else {}
+        file.append({"prompt": draft.prompt, "think": draft.answers["think"], "short": draft.answers["short"]} | gold)
+        report.add(draft.answers)
+
+
+def _warn_of_doubts(report: PairReport) -> None:
+    fewer, more = sorted(MODES, key=report.boxed.__getitem__)
+    if 2 * report.boxed[fewer] < report.boxed[more]:
+        logger.warning(
+            "Far fewer %s answers than %s answers end in a box. Stage 2's reward counts an answer with no box as "
+            "wrong, so it would learn to avoid that mode. Ask the teacher for a box, or use --verified_only.",
+            fewer,
+            more,
+        )

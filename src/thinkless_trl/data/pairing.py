@@ -1,0 +1,151 @@
+"""Decide, row by row, which problems become pairs. Nothing here grows in memory with the number of rows."""
+
+import json
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, field
+
+from tqdm.auto import tqdm
+
+from ..errors import ThinklessError
+from ..grading import grade
+from ..modes import MODES, Mode
+from . import layouts
+from .drops import Drops, Unusable
+from .layouts import Messages
+from .markers import missing, normalise
+from .overlap import BenchmarkIndex
+from .pair_config import PairConfig
+from .shelf import Shelf, prompt_key
+from .sources import open_source
+from .tables import Record, Table
+from .teacher import Teacher
+
+
+@dataclass
+class Draft:
+    """A problem with the answers that it has so far."""
+
+    key: str
+    prompt: Messages
+    gold: str
+    answers: dict[Mode, str] = field(default_factory=dict)
+
+    @property
+    def next_mode(self) -> Mode | None:
+        return next((mode for mode in MODES if mode not in self.answers), None)
+
+
+class Pairing:
+    def __init__(self, config: PairConfig, teachers: Mapping[Mode, Teacher], resources: ExitStack) -> None:
+        self._config, self._teachers = config, teachers
+        source = open_source(config.dataset_name, config.dataset_train_split, config.dataset_config)
+        self._table = table = Table(source, config.problem_column)
+        self.gold_column = layouts.gold_column(table, config.answer_column, required=config.verified_only)
+        self._think_column = "" if "think" in teachers else _response_column(table, config.think_column, "think")
+        self._benchmarks = BenchmarkIndex(config.exclude_benchmarks)
+        self._shorts = resources.enter_context(closing(Shelf()))
+        if "short" not in teachers:
+            self._shelve_shorts()
+
+    def _shelve_shorts(self) -> None:
+        config, table = self._config, self._table
+        if config.short_dataset_name:
+            source = open_source(config.short_dataset_name, config.short_dataset_split, config.short_dataset_config)
+            table = Table(source, config.short_problem_column or config.problem_column, "--short_problem_column")
+        # Without a file or a column of their own, short answers are the rows that open with <short>.
+        only_marked = not (config.short_dataset_name or config.short_column or table.find(["short"]))
+        column = self._think_column if only_marked else _response_column(table, config.short_column, "short")
+        column = column or table.find(layouts.RESPONSE_COLUMNS) or ""
+        found = False
+        for record in _progress(table, "short answers"):
+            texts = layouts.responses(record, column, "short")
+            if (prompt := layouts.prompt(table, record)) and (not only_marked or layouts.are_marked_short(texts)):
+                self._shorts.put(prompt_key(prompt), json.dumps([f"{table.source.name}, {record.place}", texts]))
+                found = True
+        if not found:
+            raise ThinklessError(
+                f"{table.source.name} holds no short answers. Give them with --short_dataset_name or --short_column, "
+                "or name a teacher with --short_model or --short_server_url."
+            )
+
+    def drafts(self, drops: Drops, activity: str) -> Iterator[Draft]:
+        """Each usable problem once, in the source's order. Only answers that a teacher still owes are missing."""
+        with closing(Shelf()) as taken, closing(Shelf()) as met:
+            count = 0
+            for record in _progress(self._table, activity):
+                texts = layouts.responses(record, self._think_column, "think") if self._think_column else []
+                if layouts.are_marked_short(texts):
+                    continue
+                if count == self._config.max_prompts:
+                    return
+                try:
+                    draft = self._start(record, taken, met)
+                    self._add_stored(draft, texts)
+                    # Settled before the teachers' part, so that every pass picks the same rows.
+                    taken.put(draft.key)
+                    count += 1
+                    self._add_taught(draft)
+                except Unusable as fault:
+                    drops.add(str(fault), record.place)
+                else:
+                    yield draft
+            for key, stored in self._shorts:
+                if not met.get(key):
+                    drops.add("short answer with no long one", json.loads(stored)[0])
+
+    def _start(self, record: Record, taken: Shelf, met: Shelf) -> Draft:
+        prompt = layouts.require_prompt(self._table, record)
+        key = prompt_key(prompt)
+        met.put(key)
+        if taken.get(key):
+            raise Unusable("repeated problem")
+        if benchmark := self._benchmarks.find(prompt):
+            raise Unusable(f"problem occurs in {benchmark}")
+        try:
+            gold = layouts.gold(record, self.gold_column) if self.gold_column else ""
+        except Unusable:
+            if self._config.verified_only:
+                raise
+            gold = ""
+        return Draft(key, prompt, gold)
+
+    def _add_stored(self, draft: Draft, think_texts: Sequence[str]) -> None:
+        if "think" not in self._teachers:
+            self._add_best(draft, "think", think_texts)
+        if "short" not in self._teachers:
+            texts = [text for stored in self._shorts.get(draft.key) for text in json.loads(stored)[1]]
+            self._add_best(draft, "short", texts)
+
+    def _add_taught(self, draft: Draft) -> None:
+        while (mode := draft.next_mode) and (text := self._teachers[mode].answer(draft.key)):
+            self._add_best(draft, mode, [text])
+
+    def _add_best(self, draft: Draft, mode: Mode, texts: Sequence[str]) -> None:
+        """Take the first usable text, or raise what was wrong with the first."""
+        faults = []
+        for text in texts:
+            try:
+                answer = normalise(text, mode)
+                if self._config.verified_only and not grade(answer, draft.gold):
+                    raise Unusable(f"{mode} answer does not box the gold")
+            except Unusable as fault:
+                faults.append(str(fault))
+            else:
+                draft.answers[mode] = answer
+                return
+        raise Unusable(faults[0]) if faults else missing(mode)
+
+
+def _progress(table: Table, activity: str) -> Iterable[Record]:
+    return tqdm(table, activity, unit=" rows", leave=False, delay=2, mininterval=1)
+
+
+def _response_column(table: Table, named: str | None, mode: Mode) -> str:
+    return table.require(
+        named,
+        (mode, *layouts.RESPONSE_COLUMNS),
+        f"{mode} answers",
+        f"--{mode}_column",
+        f" Or name a teacher with --{mode}_model or --{mode}_server_url.",
+    )

@@ -1,0 +1,148 @@
+"""Ask a teacher for answers, and keep each on disk as it arrives, so that none is ever paid for twice."""
+
+import json
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, closing
+from pathlib import Path
+from typing import Any
+
+from tqdm.auto import tqdm
+
+from ..errors import ThinklessError
+from ..generation.loading import ModelSource
+from ..generation.sampling import Answer, Request, Sampler
+from ..journal import Journal
+from ..modes import Mode
+from .drops import Drops, Unusable
+from .layouts import Messages, as_text
+from .markers import normalise
+from .pair_config import PairConfig
+from .shelf import Shelf
+
+FORMAT_VERSION = 1
+# A teacher whose first answers are all unusable is the wrong model, or has too few tokens.
+PATIENCE = 200
+_PROMPT_TOO_LONG = re.compile(r"context (length|size|window)|model.len", re.IGNORECASE)
+
+
+class Teacher:
+    """One mode's teacher. Its journal is a line of settings, then one answer a line."""
+
+    def __init__(self, mode: Mode, config: PairConfig, output: Path, resources: ExitStack) -> None:
+        self.mode, self._template, self._sampling = mode, config.prompt_template, config.sampling(mode)
+        url = getattr(config, f"{mode}_server_url")
+        self._source = ModelSource(
+            getattr(config, f"{mode}_model"),
+            dtype=config.dtype,
+            device=config.device,
+            trust_remote_code=config.trust_remote_code,
+            batch_size=config.batch_size,
+            server_url=url,
+            server_api="chat" if url else "completions",
+            concurrency=config.concurrency,
+        )
+        # A wrong address or name fails now. Local weights wait until they are needed, one teacher at a time.
+        self._server = self._source.load() if url else None
+        if not url:
+            self._source.load_tokenizer_and_config()
+        self._settings = {
+            "format_version": FORMAT_VERSION,
+            "model": self._server.name if self._server else str(self._source.model_name_or_path).rstrip("/"),
+            "prompt_template": config.prompt_template,
+            "temperature": config.temperature,
+            "top_p": config.top_p,
+        }
+        self._answers = resources.enter_context(closing(Shelf()))
+        self._journal = Journal(output.with_name(f"{output.name}.{mode}-answers"))
+        self._recall()
+
+    def _recall(self) -> None:
+        records = iter(self._journal)
+        earlier = next(records, self._settings)
+        if changed := [name for name, value in self._settings.items() if earlier.get(name) != value]:
+            raise ThinklessError(
+                f"{self._journal.path} holds answers made with other settings ("
+                + "; ".join(f"{name} {earlier.get(name)!r}, now {self._settings[name]!r}" for name in changed)
+                + "). Use the same ones to resume, or choose another --output_file."
+            )
+        for record in records:
+            # An answer that a lower limit cut off is worth asking for again.
+            if not (record["truncated"] and record["limit"] < self._sampling.max_new_tokens):
+                self._shelve(record)
+
+    def _shelve(self, record: dict[str, Any]) -> None:
+        fault = f"{self.mode} answer cut off by --max_{self.mode}_tokens or the context" if record["truncated"] else ""
+        self._answers.put(record["key"], json.dumps([record["text"], fault]))
+
+    def answer(self, key: str) -> str | None:
+        """None if the prompt is still to be asked. Raises `Unusable` for an answer that must not be a target."""
+        if not (stored := self._answers.get(key)):
+            return None
+        text, fault = json.loads(stored[-1])
+        if fault:
+            raise Unusable(fault)
+        return normalise(as_text(text), self.mode)
+
+    def ask(self, prompts: Iterable[tuple[str, Messages]], total: int) -> None:
+        """`prompts` gives each prompt after its key."""
+        sampler = self._server or self._source.load()
+        pending: dict[int, str] = {}
+
+        def requests() -> Iterator[Request]:
+            index = 0
+            for key, (*earlier, last) in prompts:
+                question = [*earlier, last | {"content": self._template.replace("{problem}", last["content"])}]
+                try:
+                    sampler.check([question])
+                except ThinklessError:
+                    self._note_too_long(key)
+                    continue
+                pending[index] = key
+                index += 1
+                yield Request(question, self.mode if sampler.is_hybrid else "auto")
+
+        faults, any_usable = Drops(), False
+        progress = tqdm(desc=f"{self.mode} teacher", total=total, unit=" answers", mininterval=1, smoothing=0)
+        with self._journal as journal, progress:
+            if next(iter(journal), None) is None:
+                journal.append(self._settings)
+            for index, answer in self._sample(sampler, requests()):
+                key = pending.pop(index)
+                progress.update()
+                if answer is None:
+                    self._note_too_long(key)
+                    continue
+                limit = self._sampling.max_new_tokens
+                record = {"key": key, "text": answer.text, "truncated": answer.truncated, "limit": limit}
+                journal.append(record)
+                self._shelve(record)
+                try:
+                    any_usable = any_usable or bool(self.answer(key))
+                except Unusable as fault:
+                    faults.add(str(fault), repr(answer.text[:40]))
+                if not any_usable and len(faults) == PATIENCE < total:
+                    raise ThinklessError(
+                        f"None of the {self.mode} teacher's first {PATIENCE} answers is usable:\n{faults}\nCheck the "
+                        "model: only the think teacher may reason, and it must. To go on regardless, run this again."
+                    )
+
+    def _note_too_long(self, key: str) -> None:
+        """Not in the journal: a server may have more room next time, and asking again costs nothing."""
+        self._answers.put(key, json.dumps(["", f"prompt longer than the {self.mode} teacher's context"]))
+
+    def _sample(self, sampler: Sampler, requests: Iterable[Request]) -> Iterator[tuple[int, Answer | None]]:
+        """Only a server knows that a prompt is too long for it, and one such prompt must not end the job."""
+        if not self._server:
+            return sampler.sample(requests, self._sampling)
+
+        def answer_or_none(_: int, request: Request) -> Answer | None:
+            try:
+                [(_, answer)] = sampler.sample([request], self._sampling)
+            except ThinklessError as error:
+                if getattr(error.__cause__, "status_code", None) == 400 and _PROMPT_TOO_LONG.search(str(error)):
+                    return None
+                raise
+            return answer
+
+        return sampler.connection.map(answer_or_none, requests)  # type: ignore[attr-defined]
