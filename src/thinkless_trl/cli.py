@@ -17,6 +17,7 @@ COMMANDS = {
     "dial": "pick the threshold on P(think) for a tolerance or a token budget",
     "report": "turn run and evaluation folders into one page",
     "chat": "talk to a hybrid model",
+    "recipes": "list the shipped recipes for `--config`",
     "merge": "baseline: interpolate two checkpoints",
     "valve": "baseline: CoT-Valve, a LoRA for short answers at several strengths",
     "route": "baseline: route between a reasoning model and a short one",

@@ -81,5 +81,10 @@ def thinks_inside(short_text: str) -> bool:
     return THINK in short_text or END_THINK in short_text
 
 
+def ends_in_control_token(tokenizer: PreTrainedTokenizerBase, prompt: Sequence[int], think: str, short: str) -> bool:
+    """Whether a prompt has chosen the mode already, by a control token or by an empty think block."""
+    return tokenizer.decode(list(prompt[-8:])).rstrip().endswith((think, short, END_THINK))
+
+
 def context_length(config: PreTrainedConfig) -> int | None:
     return getattr(config.get_text_config(), "max_position_embeddings", None)

@@ -1,0 +1,49 @@
+"""Settings and defaults that both stages share."""
+
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from transformers.utils import is_torch_bf16_gpu_available
+
+from ..errors import ThinklessError
+from ..modes import SHORT, THINK
+
+if TYPE_CHECKING:
+    from transformers import TrainingArguments
+else:
+    # As a real base class, it would put its own defaults back over TRL's.
+    TrainingArguments = object
+
+
+def setting(default: Any, help: str, **metadata: Any) -> Any:
+    return field(default=default, metadata={"help": help, **metadata})
+
+
+@dataclass
+class HybridConfig(TrainingArguments):
+    think_token: str = setting(THINK, "The control token that opens a reasoning answer.")
+    short_token: str = setting(SHORT, "The control token that opens a short answer.")
+    max_tokens_per_micro_batch: int | None = setting(
+        None,
+        "Padded tokens in one forward pass. By default, `per_device_train_batch_size` times the step's longest row.",
+    )
+    bf16: bool | None = setting(None, "Mixed precision in bf16. By default on where a GPU supports it.")
+    ddp_timeout: int = setting(6 * 3600, "Seconds that processes wait for each other; a long rollout takes hours.")
+
+    def __post_init__(self) -> None:
+        if self.bf16 is None:
+            self.bf16 = not (self.fp16 or self.use_cpu) and is_torch_bf16_gpu_available()
+        if self.think_token == self.short_token or not (self.think_token and self.short_token):
+            raise ThinklessError("`think_token` and `short_token` must be two different tokens.")
+        self.require_positive("max_tokens_per_micro_batch")
+        super().__post_init__()
+
+    def require_positive(self, *names: str) -> None:
+        for name in names:
+            if (value := getattr(self, name)) is not None and not value > 0:
+                raise ThinklessError(f"`{name}` must be above 0, not {value}.")
+
+    def require(self, name: str, allowed: tuple[Any, ...], reason: str) -> None:
+        """Refuse a value that would silently train something else."""
+        if (value := getattr(self, name)) not in allowed:
+            raise ThinklessError(f"`{name}={value!r}` cannot be used: {reason}. Set `{name}={allowed[0]!r}`.")

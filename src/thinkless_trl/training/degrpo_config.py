@@ -1,0 +1,108 @@
+"""Stage 2's settings: TRL's, with the paper's objective as the default and whatever contradicts it refused."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from trl import GRPOConfig
+
+from ..errors import ThinklessError
+from ..rewards import DEFAULT_GAMMA, check_gamma
+from .base_config import HybridConfig, setting
+
+ANSWERS_PER_MODE = 2
+
+_FILTERS = "filtered sampling can cut off the rarer mode for good, and eq. 4 needs answers drawn from the policy"
+_REQUIRED: dict[str, tuple[tuple[Any, ...], str]] = {
+    "loss_type": (("grpo",), "eq. 4 averages within each answer, then over answers, with PPO's clipping"),
+    "scale_rewards": (
+        ("none",),
+        "dividing by the deviation makes the small gap `gamma` as large as the gap between right and wrong",
+    ),
+    "multi_objective_aggregation": (("sum_then_normalize",), "it divides each reward by its deviation"),
+    "importance_sampling_level": (("token",), "one ratio for the whole answer ties the choice to the response again"),
+    "top_entropy_quantile": ((1.0,), "it can mask the control token, and depends on how the batch is cut"),
+    "top_p": ((1.0,), _FILTERS),
+    "top_k": ((0, None, -1), _FILTERS),
+    "min_p": ((None, 0.0), _FILTERS),
+    "repetition_penalty": ((1.0,), _FILTERS),
+    "vllm_structured_outputs_regex": ((None,), _FILTERS),
+    "generation_kwargs": (
+        (None, {}),
+        "eq. 4 needs answers drawn from the policy; use `temperature` and the length limits, and list further end "
+        "tokens in the model's `generation_config.eos_token_id`",
+    ),
+    "vllm_importance_sampling_mode": (
+        ("token_truncate", "token_mask"),
+        "a sequence's ratio is a product over its tokens, so long <think> answers would lose their weight",
+    ),
+    "use_transformers_continuous_batching": (
+        (False,),
+        "it casts the training weights to bf16, and the built-in decoder already drops finished rows",
+    ),
+    "cache_implementation": ((None, "dynamic"), "the built-in decoder keeps its own cache"),
+}
+
+
+class _Unset(float):
+    """Tells a default apart from the same number given by the user."""
+
+
+@dataclass
+class DeGRPOConfig(HybridConfig, GRPOConfig):
+    """`GRPOConfig` for Decoupled GRPO. With the defaults, the gradient is the paper's eq. 4."""
+
+    alpha: float = setting(
+        0.001, "Weight of the control token (eq. 4). The default suits answers of thousands of tokens."
+    )
+    gamma: float = setting(_Unset(DEFAULT_GAMMA), "What a right <think> answer gives up against a right <short> one.")
+    decoupled: bool = setting(True, "False trains plain GRPO (eq. 1), for comparison.")
+    mode_sampling: str = setting(
+        "policy",
+        "'policy' lets the model choose each answer's mode; 'stratified' forces both modes for every prompt.",
+        choices=["policy", "stratified"],
+    )
+    max_short_length: int | None = setting(None, "Token limit for <short> answers, the control token included.")
+    max_think_truncation: float = setting(
+        0.9, "Stop if the length limit cuts more than this share of the run's first <think> answers. 1 never stops."
+    )
+
+    max_completion_length: int | None = setting(24576, "Token limit for an answer. The model's context lowers it.")
+    loss_type: str = setting("grpo", "Eq. 4 is built on the 'grpo' loss.")
+    scale_rewards: str = setting("none", "Advantages are not divided by the deviation.")
+    vllm_importance_sampling_mode: str = setting("token_truncate", "'token_truncate' or 'token_mask'.")
+    vllm_server_host: str = setting("127.0.0.1", "Address of the vLLM server.")
+    disable_dropout: bool = setting(True, "With dropout, the trained policy is not the one that was sampled.")
+    logging_steps: float = setting(1, "Log every this many steps.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.validate()
+
+    def validate(self) -> None:
+        for name, (allowed, reason) in _REQUIRED.items():
+            self.require(name, allowed, reason)
+        if "enable_thinking" in (self.chat_template_kwargs or {}):
+            raise ThinklessError(
+                "`enable_thinking` in `chat_template_kwargs` forces a mode, so the model would never choose. Remove it."
+            )
+        self.require("mode_sampling", ("policy", "stratified"), "the other choice is 'stratified'")
+        self.require_positive("temperature", "max_completion_length", "max_short_length")
+        if not self.alpha >= 0:
+            raise ThinklessError(f"`alpha` must be 0 or more, not {self.alpha}.")
+        check_gamma(self.gamma)
+        if self.stratified:
+            self.require("decoupled", (True,), "eq. 1 has no stratified form")
+            self.require("mask_truncated_completions", (False,), "a masked answer would take its mode's value with it")
+            if self.num_generations < 2 * ANSWERS_PER_MODE:
+                raise ThinklessError(
+                    f"Stratified sampling needs {ANSWERS_PER_MODE} answers in each mode. "
+                    f"Set `num_generations` to {2 * ANSWERS_PER_MODE} or more."
+                )
+
+    @property
+    def stratified(self) -> bool:
+        return self.mode_sampling == "stratified"
+
+    @property
+    def gamma_is_set(self) -> bool:
+        return not isinstance(self.gamma, _Unset)

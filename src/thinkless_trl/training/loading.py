@@ -1,0 +1,53 @@
+"""Load the model and tokenizer early, since both stages must look at them before TRL's trainer is built."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+from weakref import WeakSet
+
+from transformers import AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
+from trl.trainer.utils import create_model_from_path
+
+from ..errors import ThinklessError
+from .base_config import HybridConfig
+
+# Warmed-up models whose `name_or_path` still names the model from before the warm-up.
+unsaved_models: WeakSet[PreTrainedModel] = WeakSet()
+
+
+def model_path(model: str | PreTrainedModel) -> str:
+    return model if isinstance(model, str) else model.config.name_or_path
+
+
+def require_saved(model: str | PreTrainedModel) -> None:
+    if not isinstance(model, str) and model in unsaved_models:
+        raise ThinklessError(
+            "The tokenizer, the reference model and vLLM's weights are loaded from the model's folder, which for this "
+            "object is the one from before the warm-up. Call the warm-up's `save_model()` and pass that folder's path."
+        )
+
+
+def load_tokenizer(model: str | PreTrainedModel, args: HybridConfig) -> PreTrainedTokenizerBase:
+    if not (path := model_path(model)):
+        raise ThinklessError("This model was not loaded from a folder. Pass its tokenizer as `processing_class`.")
+    revision = (args.model_init_kwargs or {}).get("revision")
+    with _naming_the_model(path):
+        return AutoTokenizer.from_pretrained(path, revision=revision, trust_remote_code=args.trust_remote_code)
+
+
+def load_model(path: str, args: HybridConfig, quantization_config: Any) -> PreTrainedModel:
+    options = {"trust_remote_code": args.trust_remote_code, **(args.model_init_kwargs or {})}
+    if quantization_config is not None:
+        options["quantization_config"] = quantization_config
+    if args.world_size > 1 or args.deepspeed_plugin is not None:
+        options["device_map"] = None
+    with _naming_the_model(path):
+        return create_model_from_path(path, **options)
+
+
+@contextmanager
+def _naming_the_model(path: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise ThinklessError(f"Cannot load {path!r}; give a model folder or a name on the Hub. {error}") from error

@@ -1,0 +1,66 @@
+"""Cut an update's rows into micro-batches by tokens, evenly over the processes.
+
+Every process must make the same number of forward passes, because DDP, ZeRO-3 and TRL's metrics all communicate in them.
+"""
+
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from accelerate import Accelerator, DistributedType
+from accelerate.utils import gather_object
+from torch import Tensor
+
+Row = dict[str, Any]
+
+# About what one more forward pass costs, in tokens.
+_TOLERATED_PADDING = 256
+
+
+def cut_by_tokens(lengths: Sequence[int], budget: int) -> list[slice]:
+    """Cut lengths, sorted longest first, into runs that fit the budget once padded and hold little padding."""
+    cuts, start, padding = [], 0, 0
+    for index, length in enumerate(lengths):
+        padding += lengths[start] - length
+        padded = (index - start + 1) * lengths[start]
+        if index > start and (padded > budget or padding > max(_TOLERATED_PADDING, padded // 16)):
+            cuts.append(slice(start, index))
+            start, padding = index, 0
+    return [*cuts, slice(start, len(lengths))]
+
+
+def deal(lengths: Sequence[int], budget: int, processes: int) -> list[list[list[int | None]]]:
+    """Row numbers by process, then by micro-batch. None marks a gap, to be filled by a row of no weight."""
+    order: list[int | None] = list(sorted(range(len(lengths)), key=lambda row: -lengths[row]))
+    order += [None] * (-len(order) % processes if order else processes)
+    # Neighbours in length go to different processes, so each pass takes all of them about as long.
+    cuts = cut_by_tokens([0 if row is None else lengths[row] for row in order[::processes]], budget)
+    return [[order[process::processes][cut] for cut in cuts] for process in range(processes)]
+
+
+def share_rows(
+    accelerator: Accelerator, rows: list[Row], length_of: Callable[[Row], int], filler: Row, budget: int
+) -> list[list[Row]]:
+    """Pool all processes' rows, and return this process's micro-batches. The largest budget given holds for all."""
+    gathered = gather_object([(rows, budget)])
+    pool = [row for some_rows, _ in gathered for row in some_rows]
+    plan = deal([length_of(row) for row in pool], max(each for _, each in gathered), accelerator.num_processes)
+    return [[pool[row] for row in batch if row is not None] or [filler] for batch in plan[accelerator.process_index]]
+
+
+def accumulate(
+    accelerator: Accelerator, model: torch.nn.Module, batches: list[list[Row]], backward: Callable[[list[Row]], Tensor]
+) -> Tensor:
+    """Run `backward` on each micro-batch and sum the losses, reducing gradients as `Trainer`'s own loop would."""
+    state = accelerator.gradient_state
+    always_syncs = accelerator.distributed_type == DistributedType.DEEPSPEED or state.plugin_kwargs.get(
+        "sync_each_batch"
+    )
+    losses = []
+    for batch_number, batch in enumerate(batches, 1):
+        last = batch_number == len(batches)
+        state._set_sync_gradients(last)
+        with nullcontext() if last or always_syncs else accelerator.no_sync(model):
+            losses.append(backward(batch))
+    return torch.stack(losses).sum()
