@@ -2,6 +2,7 @@
 
 from dataclasses import asdict, dataclass, field
 
+from .arguments import parse_flags
 from .cli import run
 
 
@@ -15,9 +16,7 @@ class MergeArguments:
 
 
 def main(argv: list[str]) -> None:
-    from trl import TrlParser
-
-    (args,) = TrlParser(MergeArguments, prog="thinkless merge").parse_args_and_config(argv)
+    (args,) = parse_flags("merge", argv, MergeArguments)
 
     from .evaluation.baselines.merging import merge_models
 

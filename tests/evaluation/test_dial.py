@@ -1,3 +1,4 @@
+from dataclasses import replace
 from itertools import product
 
 import numpy as np
@@ -5,8 +6,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tests.evaluation.stored import save_hybrid
+from thinkless_trl import HybridModel
+from thinkless_trl import dial as command
 from thinkless_trl.errors import ThinklessError
 from thinkless_trl.evaluation.dial import Dial, Outcome
+from thinkless_trl.evaluation.outcomes import read_dial
+from thinkless_trl.evaluation.run import evaluate_model
+from thinkless_trl.evaluation.settings import EvalSettings
 
 accuracies = st.sampled_from([0, 1 / 3, 0.5, 1])
 lengths = st.sampled_from([1, 10, 55, 300])
@@ -115,7 +122,6 @@ def test_the_better_mode_is_the_more_accurate_then_the_cheaper():
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ({}, "either"),
         ({"tolerance": 1, "token_budget": 50}, "either"),
         ({"tolerance": -1}, "points of accuracy"),
         ({"tolerance": 1, "held_out": 50}, "share of the problems"),
@@ -125,3 +131,47 @@ def test_the_better_mode_is_the_more_accurate_then_the_cheaper():
 def test_an_unclear_goal_is_refused(arguments, message):
     with pytest.raises(ThinklessError, match=message):
         Dial(graded()).choose(**arguments)
+
+
+def test_the_change_against_always_thinking_is_paired_by_problem():
+    change, margin = Dial(graded(4)).change(0.7)
+    assert (change, margin) == pytest.approx((-0.25, 1.96 * 0.5 / 2))
+
+
+def test_a_folder_gives_each_problems_means_over_repeats(tmp_path):
+    whole = read_dial(save_hybrid(tmp_path / "whole", ["easy", "hard"]), benchmarks=["hard"])
+    assert whole.curve() == {1.0: (0.75, 10, 0), 0.5: (1, 55, 0.5), 0.0: (1, 100, 1)}
+    halves = [save_hybrid(tmp_path / mode, ["hard"], [mode]) for mode in ("think", "short")]
+    assert read_dial(*halves).outcomes == whole.outcomes
+
+
+def test_folders_that_make_no_dial_are_refused(tmp_path):
+    think = save_hybrid(tmp_path / "think", modes=["auto", "think"])
+    with pytest.raises(ThinklessError, match="--modes think short"):
+        read_dial(think)
+    with pytest.raises(ThinklessError, match="different models"):
+        read_dial(think, save_hybrid(tmp_path / "short", modes=["short"], model="another"))
+    with pytest.raises(ThinklessError, match="Choose from easy"):
+        read_dial(think, benchmarks=["gsm8k"])
+
+
+def test_the_command_prints_the_threshold_and_its_held_out_result(tmp_path, capsys):
+    folder = str(save_hybrid(tmp_path))
+    command.main(["--evals", folder])
+    printed = capsys.readouterr().out
+    assert "To lose at most 1 point, use threshold 0.5, chosen on 10 problems" in printed
+    assert "better one on 100.0%" in printed
+    command.main(["--evals", folder, "--token_budget", "12"])
+    assert "use threshold 1.0" in capsys.readouterr().out
+
+
+def test_the_dial_predicts_what_a_real_model_does_at_that_threshold(hybrid_folder, tmp_path):
+    model = HybridModel.from_pretrained(hybrid_folder)
+    problems = [{"prompt": f"What is {7**power}?", "answer": "1"} for power in range(12)]
+    settings = EvalSettings(repeats=1, prompt_template="{problem}", temperature=0, max_new_tokens=40)
+    evaluate_model(model, {"sums": problems}, tmp_path / "forced", replace(settings, modes=["think", "short"]))
+    threshold, predicted = list(read_dial(tmp_path / "forced").curve().items())[6]
+    at_threshold = replace(settings, modes=["auto"], threshold=threshold)
+    (row,) = evaluate_model(model, {"sums": problems}, tmp_path / "auto", at_threshold)["results"]
+    assert (row["accuracy"], row["tokens"], row["think_share"]) == pytest.approx(predicted)
+    assert predicted.think_share == 0.5

@@ -43,6 +43,17 @@ class Choice:
     held_out: Dial
     met_when_held_out: bool
 
+    def __str__(self) -> str:
+        score, always = self.held_out.at(self.threshold), self.held_out.always_think
+        change, margin = self.held_out.change(self.threshold)
+        return (
+            f"To {self.goal}, use threshold {self.threshold}, chosen on {len(self.chosen_on):,} problems. "
+            f"On the other {len(self.held_out):,} it thinks on {score.think_share:.1%} and scores "
+            f"{score.accuracy:.1%} at {score.tokens:,.1f} tokens, against {always.accuracy:.1%} at "
+            f"{always.tokens:,.1f} for always thinking ({100 * change:+.1f} ± {100 * margin:.1f} points, 95% "
+            f"interval). The goal {'holds' if self.met_when_held_out else 'is missed'} there."
+        )
+
 
 class Dial:
     """Routing policies over a set of problems, each of which counts once."""
@@ -75,6 +86,12 @@ class Dial:
                 points[_between(ranked[count], ranked[count - 1])] = scores[count]
         return points | {0.0: scores[-1]}
 
+    def change(self, threshold: float) -> tuple[float, float]:
+        """Accuracy less that of always thinking, and half its 95% interval, paired by problem."""
+        changes = np.where(self.probabilities >= threshold, 0, -self.gains)
+        margin = 1.96 * changes.std(ddof=1) / math.sqrt(len(self)) if len(self) > 1 else math.inf
+        return float(changes.mean()), float(margin)
+
     def best_curve(self) -> list[Score]:
         """The corners of the best routing in hindsight: start cheapest, then buy the most accuracy a token first."""
         think_is_cheaper = np.where(self._extra_tokens == 0, self.gains > 0, self._extra_tokens < 0)[:, None]
@@ -94,14 +111,26 @@ class Dial:
         advantage = np.where(self.gains == 0, -self._extra_tokens, self.gains)
         return float(np.where(thinks, advantage >= 0, advantage <= 0).mean())
 
+    def summary(self, threshold: float = 0.5) -> dict[str, Score]:
+        """A threshold, beside random routing at its think share and the other fixed policies."""
+        score = self.at(threshold)
+        return {
+            "Always think": self.always_think,
+            "Always short": self.always_short,
+            f"Threshold {threshold}": score,
+            "Random, at that think share": self.at_random(score.think_share),
+            "Best, in hindsight": self.best_curve()[-1],
+        }
+
     def choose(
         self, tolerance: float | None = None, token_budget: float | None = None, held_out: float = 0.5, seed: int = 0
     ) -> Choice:
-        """The cheapest threshold within `tolerance` points of always thinking, or the best within `token_budget`."""
-        if (tolerance is None) == (token_budget is None):
-            raise ThinklessError("Give either `tolerance`, in points of accuracy, or `token_budget`, in mean tokens.")
-        if tolerance is not None and not 0 <= tolerance <= 100:
-            raise ThinklessError(f"`tolerance` is in points of accuracy, from 0 to 100, not {tolerance}.")
+        """The cheapest threshold within `tolerance` points of always thinking, or the best within `token_budget`.
+
+        With neither, the tolerance is 1 point.
+        """
+        check_goal(tolerance, token_budget)
+        tolerance = 1 if tolerance is None and token_budget is None else tolerance
 
         def meets(score: Score, dial: Dial) -> bool:
             if tolerance is not None:
@@ -149,6 +178,13 @@ class Dial:
         """The score at `start`, and after each problem in `order` has moved to `end`."""
         totals = np.vstack([start.sum(0), (end - start)[order]]).cumsum(0)
         return [Score(*row) for row in (totals / len(self)).tolist()]
+
+
+def check_goal(tolerance: float | None, token_budget: float | None) -> None:
+    if tolerance is not None and token_budget is not None:
+        raise ThinklessError("Give either `tolerance` or `token_budget`, not both.")
+    if tolerance is not None and not 0 <= tolerance <= 100:
+        raise ThinklessError(f"`tolerance` is in points of accuracy, from 0 to 100, not {tolerance}.")
 
 
 def _between(low: float, high: float) -> float:

@@ -8,8 +8,10 @@ from tempfile import TemporaryDirectory
 from ...errors import ThinklessError
 
 
-def require_unused(folder: Path) -> None:
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+def require_unused(folder: Path, but: str | None = None) -> None:
+    if file := next((path for path in folder.parents if path.is_file()), None):
+        raise ThinklessError(f"{folder} cannot be made, because {file} is a file. Choose another `output_dir`.")
+    if folder.exists() and (not folder.is_dir() or any(path.name != but for path in folder.iterdir())):
         raise ThinklessError(f"{folder} exists and is not an empty folder. Choose another `output_dir`, or move it.")
 
 

@@ -1,0 +1,183 @@
+"""CoT-Valve: a LoRA teaches a reasoning model to reason briefly, and its strength sets how much of that applies."""
+
+from __future__ import annotations
+
+import logging
+import math
+import os
+import shutil
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from ...errors import ThinklessError
+from ...generation.hybrid import HybridModel
+from ...generation.loading import ModelSource, option
+from ...modes import END_THINK, THINK, single_token_id
+from ..settings import EvalSettings
+from ..store import read_versioned, write_versioned
+from .output import new_folder, require_unused
+
+if TYPE_CHECKING:
+    from datasets import Dataset
+
+    from ...generation.codec import Codec
+
+logger = logging.getLogger(__name__)
+
+STRENGTHS = (0.25, 0.5, 0.75, 1.0)
+_ADAPTER, _RECORD, _WEIGHTS = "adapter", "valve.json", "adapter_model.safetensors"
+
+
+@dataclass
+class ValveTraining:
+    lora_r: int = option(16, "The LoRA's rank, on every linear layer but the output. Its alpha is the same.")
+    learning_rate: float = option(1e-4, "Falls linearly to 0.")
+    num_train_epochs: float = option(1.0, "Passes over the short answers.")
+    per_device_train_batch_size: int = option(4, "Examples in one forward pass.")
+    gradient_accumulation_steps: int = option(8, "Forward passes in one update.")
+    max_length: int = option(4096, "Longer examples are dropped, since a cut one would never end.")
+
+    def __post_init__(self) -> None:
+        for name, value in asdict(self).items():
+            if not value > 0:
+                raise ThinklessError(f"`{name}` must be above 0, not {value}.")
+
+
+def train_valve(
+    source: ModelSource, pairs: Dataset, output_dir: str | Path, training: ValveTraining | None = None, seed: int = 0
+) -> Path:
+    """Train on the pairs' `prompt` and `short`, and give the adapter's folder. One trained the same way is kept."""
+    import torch
+    from datasets.fingerprint import Hasher
+    from peft import LoraConfig
+    from transformers import set_seed
+    from trl import SFTConfig, SFTTrainer
+
+    from ...generation.codec import Codec
+
+    training, adapter = training or ValveTraining(), Path(output_dir) / _ADAPTER
+    if int(os.environ.get("WORLD_SIZE", 1)) > 1:
+        raise ThinklessError("CoT-Valve trains in one process. Run `thinkless valve` without `accelerate launch`.")
+    tokenizer, config = source.load_tokenizer_and_config()
+    base = Path(str(source.model_name_or_path))
+    if (base / "adapter_config.json").exists():
+        raise ThinklessError(f"{base} is a LoRA adapter. Give the reasoning model itself.")
+    # The adapter finds its base by this name, from whatever folder it is loaded.
+    name = str(base.resolve()) if base.is_dir() else str(source.model_name_or_path)
+    digest = Hasher()
+    for batch in pairs.select_columns(["prompt", "short"]).iter(1000):
+        digest.update(repr(batch))
+    record = {"model": name, "pairs": digest.hexdigest(), "seed": seed, **asdict(training)}
+    if (adapter / _RECORD).exists():
+        stored = read_versioned(adapter / _RECORD)
+        if changed := [key for key in record if stored.get(key) != record[key]]:
+            raise ThinklessError(f"{adapter} was trained with other {', '.join(changed)}. Choose a new `output_dir`.")
+        logger.info("Using the LoRA already trained in %s.", adapter)
+        return adapter
+    require_unused(Path(output_dir))
+
+    examples = valve_examples(pairs, Codec(name, tokenizer, config), training.max_length)
+    on_cpu = source.device == "cpu" or not torch.accelerator.is_available()
+    bf16 = not on_cpu and torch.cuda.is_available() and torch.cuda.is_bf16_supported()
+    shared = {key: value for key, value in asdict(training).items() if key != "lora_r"}
+    loading = {"dtype": "bfloat16" if bf16 else "float32", "device_map": "cpu" if on_cpu else source.device or "auto"}
+    lora = LoraConfig(task_type="CAUSAL_LM", r=training.lora_r, lora_alpha=training.lora_r, target_modules="all-linear")
+    set_seed(seed)
+    with new_folder(adapter) as folder:
+        args = SFTConfig(
+            str(folder),
+            model_init_kwargs=loading,
+            trust_remote_code=source.trust_remote_code,
+            use_cpu=on_cpu,
+            bf16=bf16,
+            activation_checkpointing=not on_cpu,
+            save_strategy="no",
+            seed=seed,
+            **shared,
+        )
+        trainer = SFTTrainer(name, args, train_dataset=examples, processing_class=tokenizer, peft_config=lora)
+        trainer.train()
+        trainer.model.save_pretrained(folder, save_embedding_layers=False)
+        write_versioned(folder / _RECORD, record)
+    return adapter
+
+
+def valve_examples(pairs: Dataset, codec: Codec, max_length: int) -> Dataset:
+    """Prompts are encoded as evaluation encodes them. In a reasoning model the short answer becomes the reasoning."""
+    from ...chat_template import end_of_turn_id
+    from ...generation.sampling import Choice, Request
+    from ...grading import last_box
+
+    tokenizer, end = codec.tokenizer, end_of_turn_id(codec.tokenizer)
+    limit = min(max_length, codec.context or max_length)
+
+    def encode(pair: Mapping[str, Any]) -> dict[str, list[int]]:
+        (prompt,), text = codec.encode([Request(pair["prompt"])]), pair["short"].strip()
+        is_open = bool(codec.opening(prompt, Choice()))
+        if is_open or single_token_id(tokenizer, THINK) is not None:
+            # Reasoning that never closes is graded wrong, so the block ends and the result is said again.
+            box = last_box(text)
+            result = text.rpartition("\n")[2] if box is None else f"\\boxed{{{box}}}"
+            text = ("" if is_open else f"{THINK}\n") + f"{text}\n{END_THINK}\n\n{result}"
+        answer = [*tokenizer(text, add_special_tokens=False)["input_ids"], end]
+        return {"input_ids": prompt + answer, "labels": [-100] * len(prompt) + answer}
+
+    encoded = pairs.map(encode, remove_columns=pairs.column_names)
+    examples = encoded.filter(lambda ids: len(ids) <= limit, input_columns="input_ids")
+    if not len(examples):
+        raise ThinklessError(f"No short answer fits in {limit} tokens with its prompt. Raise `max_length`.")
+    if len(examples) < len(pairs):
+        logger.warning(
+            "Dropped %d of %d examples longer than %d tokens.", len(pairs) - len(examples), len(pairs), limit
+        )
+    return examples
+
+
+def check_plan(strengths: Iterable[float], settings: EvalSettings | None = None) -> None:
+    if settings and (settings.modes not in (None, ["auto"]) or settings.threshold is not None):
+        raise ThinklessError("CoT-Valve has no modes to choose between. Drop `modes` and `threshold`.")
+    if not all(map(math.isfinite, strengths)):
+        raise ThinklessError("`strengths` must be numbers: 0 is the reasoning model, and 1 the LoRA as trained.")
+
+
+def scale_valve(output_dir: str | Path, strength: float) -> Path:
+    """Save the trained update times `strength` as an adapter of its own, which PEFT and vLLM load as it is."""
+    from safetensors.torch import load_file, save_file
+
+    check_plan([strength])
+    trained = Path(output_dir) / _ADAPTER
+    scaled = Path(output_dir) / f"strength-{float(strength)}" / _ADAPTER
+    if not (trained / _RECORD).exists():
+        raise ThinklessError(f"{output_dir} holds no trained LoRA. Train one first, with `dataset_name`.")
+    if not (scaled / _WEIGHTS).exists():
+        weights = load_file(trained / _WEIGHTS)
+        with new_folder(scaled) as folder:
+            weights = {name: tensor * strength if ".lora_B." in name else tensor for name, tensor in weights.items()}
+            save_file(weights, folder / _WEIGHTS, {"format": "pt"})
+            shutil.copyfile(trained / "adapter_config.json", folder / "adapter_config.json")
+    return scaled
+
+
+def evaluate_valve(
+    output_dir: str | Path,
+    benchmarks: Mapping[str, Dataset],
+    strengths: Iterable[float] = STRENGTHS,
+    settings: EvalSettings | None = None,
+    source: ModelSource | None = None,
+) -> dict[Path, dict[str, Any]]:
+    """Write an evaluation folder for each strength, and give their results. A server must know each by that name."""
+    from ..run import evaluate_model
+
+    settings, source = settings or EvalSettings(), source or ModelSource()
+    check_plan((), settings)
+    results = {}
+    for adapter in [scale_valve(output_dir, strength) for strength in dict.fromkeys(strengths)]:
+        served = adapter.parent.name if source.server_url else None
+        model = HybridModel(replace(source, model_name_or_path=str(adapter), served_model_name=served).load())
+        # A hybrid model stands in for a reasoning model by always thinking.
+        always = replace(settings, modes=["auto"], threshold=0 if model.is_hybrid else None)
+        results[adapter.parent] = evaluate_model(model, benchmarks, adapter.parent, always)
+        del model  # or two would be in memory while the next loads
+    return results

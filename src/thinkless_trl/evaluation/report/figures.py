@@ -1,0 +1,64 @@
+"""The plots' common look. Nothing here touches pyplot, the backend or matplotlib's global settings."""
+
+import io
+import math
+from collections.abc import Sequence
+
+from matplotlib.artist import Artist
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter
+
+MAKER = "thinkless-trl report, format 1"
+INK, FAINT = "#1f2933", "#7b8794"
+# The first six are Okabe and Ito's, which colour-blind readers can tell apart.
+_COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#5b3a9e", "#8c564b", "#6b7a00", INK)
+
+
+class Plot(Figure):
+    """A matplotlib figure that a notebook shows even if pyplot was never imported."""
+
+    def png(self, dpi: int = 150) -> bytes:
+        buffer = io.BytesIO()
+        self.savefig(buffer, format="png", dpi=dpi, facecolor="white", metadata={"Software": MAKER})
+        return buffer.getvalue()
+
+    def _repr_png_(self) -> bytes:
+        return self.png(dpi=100)
+
+    def add_key(self, entries: Sequence[tuple[Artist, str]]) -> None:
+        """One legend under all panels. Names are users' text, so `$` in them starts no formula."""
+        handles, labels = zip(*entries, strict=True)
+        columns = max(1, int(self.get_figwidth() * 13 // (max(map(len, labels)) + 8)))
+        self.set_figheight(self.get_figheight() + 0.25 * math.ceil(len(labels) / columns))
+        legend = self.legend(
+            handles, [" "] * len(labels), loc="outside lower center", ncols=columns, frameon=False, fontsize=9
+        )
+        for text, label in zip(legend.get_texts(), labels, strict=True):
+            text.set(text=label, parse_math=False, color=INK)
+
+
+def colour(index: int) -> str:
+    return _COLOURS[index % len(_COLOURS)]
+
+
+def new_plot(titles: Sequence[str], x_label: str, height: float = 2.9) -> tuple[Plot, list[Axes]]:
+    """One panel for each title."""
+    columns = 2 if len(titles) == 4 else min(len(titles), 3)
+    rows = math.ceil(len(titles) / columns)
+    plot = Plot(figsize=(7 if columns == 1 else 10.5, height * rows), layout="constrained")
+    panels = [plot.add_subplot(rows, columns, index + 1) for index in range(len(titles))]
+    for panel, title in zip(panels, titles, strict=True):
+        panel.set_title(title, loc="left", fontsize=10, fontweight="bold", color=INK, parse_math=False)
+        panel.set_xlabel(x_label, fontsize=9, color=INK)
+        panel.yaxis.label.set(fontsize=9, color=INK)
+        panel.spines[["top", "right", "left"]].set_visible(False)
+        panel.spines["bottom"].set_color(FAINT)
+        panel.tick_params(labelsize=8.5, color=FAINT, labelcolor=INK, left=False)
+        panel.grid(axis="y", color="#e4e7eb", linewidth=0.8)
+        panel.set_axisbelow(True)
+    return plot, panels
+
+
+def as_percent(panel: Axes) -> None:
+    panel.yaxis.set_major_formatter(FuncFormatter(lambda share, _: f"{round(100 * share, 6):g}%"))

@@ -1,0 +1,71 @@
+"""Write the report's files."""
+
+from pathlib import Path
+
+from ...errors import ThinklessError
+from ..dial import check_goal
+from ..outcomes import read_problems
+from ..run import check_output_dir
+from ..store import SAMPLES, read_results, replace_file
+from . import sections
+from .document import Image, to_html, to_markdown
+from .figures import MAKER
+from .folders import Folders, name_evaluations, name_folders
+
+
+def write_report(
+    runs: Folders,
+    evals: Folders,
+    output_dir: str | Path,
+    *,
+    title: str = "Thinkless report",
+    tolerance: float | None = None,
+    token_budget: float | None = None,
+) -> Path:
+    """Write report.html, report.md and a PNG for each plot, and give the page's path.
+
+    `runs` and `evals` are lists of folders, or mappings from a name to a folder; either may be empty. The dial's goal
+    is `tolerance` or `token_budget`, by default to lose at most 1 point. An earlier report's files are replaced.
+    """
+    output, runs, evals = Path(output_dir), name_folders(runs), name_evaluations(evals)
+    if not runs and not evals:
+        raise ThinklessError("There is nothing to report. Give training folders as `runs`, evaluations as `evals`.")
+    check_goal(tolerance, token_budget)
+    check_output_dir(output)
+
+    results = {name: read_results(folder) for name, folder in evals.items()}
+    records = {}
+    for name, folder in evals.items():
+        # The tables need results.json alone, so a folder copied without its large samples file still counts.
+        problems = read_problems(folder) if (folder / SAMPLES).exists() else []
+        if hybrid := [problem for problem in problems if problem.think_probability is not None]:
+            records[name] = hybrid
+    blocks = [
+        *sections.results_section(results),
+        *sections.training_section(runs),
+        *sections.probability_section(records),
+        *sections.dial_section(records, tolerance, token_budget),
+        *sections.sources_section(results),
+    ]
+    files = {block.file: block.png for block in blocks if isinstance(block, Image)}
+    files["report.md"] = to_markdown(title, blocks).encode(errors="replace")
+    files["report.html"] = to_html(title, blocks).encode(errors="replace")
+    _save(files, output)
+    return output / "report.html"
+
+
+def _save(files: dict[str, bytes], output: Path) -> None:
+    for path in (output / name for name in files):
+        if path.exists() and not _is_ours(path):
+            raise ThinklessError(f"{path} exists and is not from an earlier report. Choose another `output_dir`.")
+    output.mkdir(parents=True, exist_ok=True)
+    for name, content in files.items():
+        replace_file(output / name, [content])
+
+
+def _is_ours(path: Path) -> bool:
+    """Each file names its maker near its start."""
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return MAKER.encode() in file.read(256)
