@@ -4,7 +4,8 @@ import re
 
 from ..modes import END_THINK, THINK
 
-_BOX = re.compile(r"\\(?:boxed|fbox)(?![a-zA-Z])\s*")
+# Braces are optional around a lone number or letter, as in `$\boxed 2$`.
+_BOX = re.compile(r"\\(?:boxed|fbox)(?:\s*+\{|\s++(?P<bare>\d+|[a-zA-Z])(?=\s*+(?:\$|\\[)\]]|\.?\Z)))")
 _BRACE = re.compile(r"\\.|[{}]", re.DOTALL)
 
 
@@ -18,11 +19,13 @@ def last_box(text: str) -> str | None:
     """What the last box holds. None if there is no box, or if the last one is empty or unclosed."""
     start = max(text.rfind("\\boxed"), text.rfind("\\fbox"))
     box = _BOX.match(text, start) if start >= 0 else None
-    if box is None or not text.startswith("{", box.end()):
+    if box is None:
         return None
-    depth = 0
+    if box["bare"]:
+        return box["bare"]
+    depth = 1
     for brace in _BRACE.finditer(text, box.end()):
-        depth += {"{": 1, "}": -1}.get(brace[0], 0)
+        depth += (brace[0] == "{") - (brace[0] == "}")
         if depth == 0:
-            return text[box.end() + 1 : brace.start()].strip() or None
+            return text[box.end() : brace.start()].strip() or None
     return None

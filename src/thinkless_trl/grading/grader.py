@@ -1,34 +1,73 @@
-"""Grade responses against golds."""
+"""Grade responses against golds. Plain numbers are settled here, and the rest in the worker."""
 
+import atexit
+import logging
+import os
 from collections.abc import Iterable
+from functools import lru_cache
 
+from ..errors import ThinklessError
+from .arithmetic import Arithmetic, NeedsAlgebra
 from .boxes import final_answer
+from .golds import read_gold, size_fault
+from .limits import MAX_CHARACTERS, MEMORY_BYTES
+from .matching import matches
+from .spelling import normalise
+from .supervisor import Supervisor
+
+logger = logging.getLogger(__name__)
+
+_supervisor = Supervisor()
+atexit.register(_supervisor.stop)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_supervisor.leave_to_parent)
 
 
 def grade(response: str, gold: str | float) -> bool:
-    return grade_many([response], [gold])[0]
+    """Whether the last box after any `</think>` holds the gold's value."""
+    if not isinstance(response, str):
+        raise ThinklessError(f"A response must be text, not {type(response).__name__}. Pass the message's content.")
+    gold_text, fault = read_gold(gold)
+    if fault:
+        _warn_of_gold(f"{gold!r:.80}", fault)
+        return False
+    answer = final_answer(response)
+    return answer is not None and len(answer) <= MAX_CHARACTERS and _is_right(answer, gold_text)
 
 
 def grade_many(responses: Iterable[str], golds: Iterable[str | float]) -> list[bool]:
-    pairs = [(final_answer(response), str(gold)) for response, gold in zip(responses, golds, strict=True)]
-    verdicts = {pair: _is_right(*pair) for pair in set(pairs)}
-    return [verdicts[pair] for pair in pairs]
-
-
-def unreadable_golds(golds: Iterable[str | float | None]) -> dict[int, str]:
-    return {row: "it is empty" for row, gold in enumerate(golds) if gold is None or not str(gold).strip()}
+    """`grade` for each pair."""
+    if isinstance(responses, str) or isinstance(golds, str):
+        raise ThinklessError("grade_many takes a list of responses and a list of golds. For one pair, use grade.")
+    responses, golds = list(responses), list(golds)
+    if len(responses) != len(golds):
+        raise ThinklessError(f"Got {len(responses)} responses and {len(golds)} golds. Give one gold for each response.")
+    return list(map(grade, responses, golds))
 
 
 def timeout_count() -> int:
-    return 0
+    """How many distinct (answer, gold) pairs have run out of time or memory in this process."""
+    return _supervisor.timeouts
 
 
-def _is_right(answer: str | None, gold: str) -> bool:
-    if answer is None:
+@lru_cache(maxsize=32_768)
+def _is_right(answer: str, gold: str) -> bool:
+    if size_fault(answer):
         return False
-    if answer.isdecimal() and gold.isdecimal():
-        return answer.lstrip("0") == gold.lstrip("0")
-    from math_verify import parse, verify
+    text = normalise(answer)
+    try:
+        return matches(text, gold, Arithmetic())
+    except NeedsAlgebra:
+        verdict = _supervisor.matches(text, gold)
+    if verdict is None:
+        logger.warning(
+            "Grading timed out (limits: %g CPU seconds, %d MiB), so %.80r counts as wrong against %.80r. Timeouts: %d.",
+            *(_supervisor.cpu_seconds, MEMORY_BYTES >> 20, answer, gold, timeout_count()),
+        )
+    return bool(verdict)
 
-    left, right = (parse(f"${text.strip('$')}$", parsing_timeout=None) for text in (gold, answer))
-    return answer == gold or verify(left, right, timeout_seconds=None)
+
+@lru_cache(maxsize=1024)
+def _warn_of_gold(gold: str, fault: str) -> None:
+    """Cached, so that it is said once for each gold."""
+    logger.warning("Every response is wrong against the gold %s, because %s.", gold, fault)

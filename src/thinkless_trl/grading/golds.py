@@ -1,0 +1,68 @@
+"""Turn a dataset's gold into text, and say why one cannot be graded."""
+
+import re
+from collections.abc import Iterable
+from functools import lru_cache
+from numbers import Number
+
+from .boxes import last_box
+from .brackets import group_end, nesting
+from .limits import MAX_CHARACTERS, MAX_NESTING
+from .spelling import normalise
+
+_MAX_WORDS = 20
+_PLACEHOLDERS = {"nan", "null", "n/a", "<na>", "proof"}
+
+
+def unreadable_golds(golds: Iterable[object]) -> dict[int, str]:
+    """The rows whose gold no answer could be expected to match, each with the reason."""
+    return {row: fault for row, gold in enumerate(golds) if (fault := read_gold(gold)[1])}
+
+
+def read_gold(gold: object) -> tuple[str, str | None]:
+    """The normalised gold, and what is wrong with it, if anything."""
+    if gold is None:
+        return "", "it is empty"
+    if not isinstance(gold, str | Number):
+        return "", f"it is a {type(gold).__name__}, not text or a number"
+    text = str(gold)
+    text = last_box(text) or text
+    return ("", fault) if (fault := size_fault(text)) else _read_text(text)
+
+
+def size_fault(text: str) -> str | None:
+    if len(text) > MAX_CHARACTERS:
+        return f"it is longer than {MAX_CHARACTERS} characters"
+    if nesting(text) > MAX_NESTING:
+        return f"its brackets nest deeper than {MAX_NESTING}"
+    return None
+
+
+@lru_cache(maxsize=16_384)
+def _read_text(raw: str) -> tuple[str, str | None]:
+    text = normalise(raw)
+    return text, _fault(raw, text)
+
+
+def _fault(raw: str, text: str) -> str | None:
+    if not text or text == r"\boxed{}":
+        return "it is empty"
+    if text.lower() in _PLACEHOLDERS or not re.search(r"[\w<>=+/-]", text):
+        return "it holds no answer"
+    if re.search(r"[\x00-\x08\x0b\x0c\x0e-\x1f]|\t(?:ext|imes|heta|frac)|\right", raw):
+        return "it holds a control character, as when the backslash of \\frac or \\text was not escaped"
+    unescaped = re.sub(r"\\.", "", raw)
+    if unescaped.count("{") != unescaped.count("}"):
+        return "its braces do not balance"
+    if _lacks_an_operand(text):
+        return "it is cut off, or a command lacks its argument"
+    if "####" in text or len(re.findall(r"(?<![\\a-zA-Z])[a-zA-Z]{2,}", text)) > _MAX_WORDS:
+        return "it is a worked solution, not a final answer"
+    return None
+
+
+def _lacks_an_operand(text: str) -> bool:
+    for command in re.finditer(r"\\(?:frac|binom)(?![a-zA-Z])", text):
+        if not text.startswith("{", group_end(text, command.end()) or len(text)):
+            return True
+    return re.search(r"(?:\\(?:frac|sqrt)|[\^}])\{\}|(?:[\d}][-+/=]|\^|\\sqrt|\\cdot)$", text) is not None
