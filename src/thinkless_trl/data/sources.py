@@ -78,7 +78,7 @@ def _choose_split(name: str, splits: Collection[str], split: str | None) -> str:
     if split is None and len(splits) == 1:
         return next(iter(splits))
     if (split or "train") not in splits:
-        raise ThinklessError(f"{name} has no split {split or 'train'!r}. Name one of: {', '.join(splits)}.")
+        raise ThinklessError(f"{name} has no split {split or 'train'!r}. Name one of: {', '.join(map(str, splits))}.")
     return split or "train"
 
 
