@@ -54,6 +54,9 @@ class Chat:
 
     def ask(self, text: str) -> None:
         turns = self._fit([*self.turns, {"role": "user", "content": text}])
+        if self.sampling.seed is not None:
+            # Or every turn would draw its mode with the same random number.
+            self.sampling = replace(self.sampling, seed=self.sampling.random_for(0).getrandbits(63))
         for event in self.sampler.stream(replace(self.rule, question=self.system + turns), self.sampling):
             if isinstance(event, Choice):
                 if event.mode:
@@ -73,7 +76,7 @@ class Chat:
     def _fit(self, turns: list[dict[str, str]]) -> list[dict[str, str]]:
         for start in range(0, len(turns), 2):
             with suppress(ThinklessError):
-                self.sampler.check([self.system + turns[start:]])
+                self.sampler.check([self.system + turns[start:]], self.sampling.max_new_tokens)
                 break
         if start:
             print(f"[The context is full: forgetting the first {start // 2} of {len(turns) // 2} exchanges.]")

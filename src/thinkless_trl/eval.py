@@ -14,7 +14,7 @@ from .recipes import with_recipe_path
 @dataclass
 class EvalArguments:
     output_dir: str | None = option(None, "Where answers and results go. Run the same command again to resume.")
-    benchmarks: list[str] | None = option(
+    benchmarks: list[str] | None = option(  # noqa: RUF009
         None, "Files, hub names or NAME=FILE. By default aime_2024 minerva_algebra math_500 gsm8k."
     )
     dataset_split: str | None = option(None, "For a hub dataset or a folder. By default test, where there is one.")

@@ -21,7 +21,7 @@ _FIXED_FOR_A_FOLDER = ("prompt_template", "temperature", "top_p", "max_new_token
 class EvalSettings:
     """The defaults are the paper's."""
 
-    modes: list[str] | None = option(None, "Of auto, think, short. By default all, or auto for an ordinary model.")
+    modes: list[str] | None = option(None, "By default auto think short; auto for an ordinary model.")  # noqa: RUF009
     repeats: int = option(5, "Answers to each problem in each mode.")
     max_problems: int | None = option(None, "Use only the first problems of each benchmark.")
     prompt_template: str = option(PAPER_PROMPT, "The user message. {problem} is replaced; other braces are plain text.")

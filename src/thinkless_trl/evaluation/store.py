@@ -1,6 +1,6 @@
 """An evaluation folder: `samples.jsonl` with every answer, and `results.json`, which says which of them count.
 
-Short answers finish first, so the samples of an unfinished run would give biased figures. They are never read as results.
+Short answers finish first, so an unfinished run's samples would give biased figures. They are never read as results.
 """
 
 import json

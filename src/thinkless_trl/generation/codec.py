@@ -51,22 +51,22 @@ class Codec:
             raise not_hybrid(self.name)
         return self.control
 
-    def encode(self, requests: Sequence[Request]) -> list[list[int]]:
+    def encode(self, requests: Sequence[Request], room: int = 1) -> list[list[int]]:
         if any(request.needs_control_tokens for request in requests):
             self.require_control()
         conversations = [as_messages(request.question) for request in requests]
         prompts = encode_prompts(self.tokenizer, conversations)
         for messages, prompt in zip(conversations, prompts, strict=True):
-            if self.context and len(prompt) >= self.context:
+            if self.context and len(prompt) + min(room, self.context // 2) > self.context:
                 raise ThinklessError(
                     f"A prompt of {len(prompt)} tokens leaves no room for an answer in the context of {self.context}. "
                     f"Shorten or drop it: {messages[-1]['content']!r:.80}"
                 )
         return prompts
 
-    def check(self, questions: Iterable[Prompt]) -> None:
+    def check(self, questions: Iterable[Prompt], room: int = 1) -> None:
         for chunk in chunks(map(Request, questions), 256):
-            self.encode(chunk)
+            self.encode(chunk, room)
 
     def limit(self, prompt: Sequence[int], sampling: Sampling) -> int:
         return min(sampling.max_new_tokens, self.context - len(prompt)) if self.context else sampling.max_new_tokens

@@ -3,7 +3,7 @@
 import logging
 import os
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from itertools import islice
 from queue import SimpleQueue
 from threading import Thread
@@ -50,7 +50,9 @@ class Connection:
             timeout=openai.Timeout(4 * 3600, connect=10),
         )
         with self.errors():
-            cards = [card.to_dict() for card in self.client.with_options(max_retries=1, timeout=60).models.list()]
+            listing: Any = self.client.with_options(max_retries=1, timeout=60).get("/models", cast_to=object)
+        if not (cards := isinstance(listing, dict) and listing.get("data")):
+            raise ThinklessError(f"{self.url}/models lists no model. Check the address, which usually ends in /v1.")
         self.card: dict[str, Any] = self._find(cards, served_model_name or name, exact=bool(served_model_name))
         self.model: str = self.card["id"]
 
@@ -79,8 +81,28 @@ class Connection:
         except openai.APIError as error:
             raise ThinklessError(f"The server at {self.url} refused a request: {error.message:.500}") from error
 
+    def post(self, path: str, body: dict[str, Any], stream: bool = False) -> Iterator[dict[str, Any]]:
+        """The reply as one part, or the events of a streamed one.
+
+        It is plain JSON: the client's typed methods know neither vLLM's fields nor llama.cpp's.
+        """
+        body = {"model": self.model} | {key: value for key, value in body.items() if value is not None}
+        if not stream:
+            parts: Any = nullcontext([self.client.post(path, body=body, cast_to=object)])
+        else:
+            body |= {"stream": True, "stream_options": {"include_usage": True}}
+            parts = self.client.post(path, body=body, cast_to=object, stream=True, stream_cls=openai.Stream[object])
+        return self._checked(parts)
+
+    def _checked(self, parts: Any) -> Iterator[dict[str, Any]]:
+        with parts as opened:
+            for part in opened:
+                if not isinstance(part, dict) or "choices" not in part:
+                    raise ThinklessError(f"{self.url} does not answer as an OpenAI-compatible server: {part!r:.300}")
+                yield part
+
     def tokens_used(self, parts: list[dict[str, Any]]) -> int:
-        """The server's own count of generated ids, from one reply or the events of a streamed one."""
+        """The server's own count of generated ids."""
         for part in reversed(parts):
             if part.get("usage"):
                 return part["usage"]["completion_tokens"]
@@ -126,8 +148,13 @@ def api_key_for(url: str) -> str:
     return os.environ.get("THINKLESS_API_KEY") or ambient or "none"
 
 
-def was_truncated(finish_reason: str | None) -> bool:
+def choices_of(parts: Iterable[dict[str, Any]]) -> Iterator[dict[str, Any]]:
+    return (choice for part in parts for choice in part["choices"])
+
+
+def was_truncated(parts: list[dict[str, Any]]) -> bool:
     """An answer that the server broke off must not be stored as the model's."""
+    finish_reason = next(filter(None, (choice.get("finish_reason") for choice in choices_of(parts))), None)
     if finish_reason in (None, "abort", "error"):
         raise ThinklessError(f"The server broke off an answer (finish reason: {finish_reason}). Check its log.")
     return finish_reason != "stop"

@@ -79,5 +79,5 @@ class HybridModel:
 
 def _listed(questions: Any) -> list[Prompt]:
     """A lone text or a lone conversation is one question, not one for each character or message."""
-    listed = [questions] if isinstance(questions, str) else list(questions)
+    listed: list[Any] = [questions] if isinstance(questions, str) else list(questions)
     return [listed] if listed and isinstance(listed[0], Mapping) else listed

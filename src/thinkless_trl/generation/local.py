@@ -46,8 +46,8 @@ class LocalSampler:
     def is_hybrid(self) -> bool:
         return self.codec.control is not None
 
-    def check(self, questions: Iterable[Prompt]) -> None:
-        self.codec.check(questions)
+    def check(self, questions: Iterable[Prompt], room: int = 1) -> None:
+        self.codec.check(questions, room)
 
     def sample(self, requests: Iterable[Request], sampling: Sampling) -> Iterator[tuple[int, Answer]]:
         with self._eval_mode():

@@ -117,8 +117,8 @@ class Sampler(Protocol):
     def is_hybrid(self) -> bool:
         """Whether the mode can be forced and P(think) read."""
 
-    def check(self, questions: Iterable[Prompt]) -> None:
-        """Raise, without generating, if a question is malformed or known not to fit the context."""
+    def check(self, questions: Iterable[Prompt], room: int = 1) -> None:
+        """Raise if a question is malformed, or is known to leave neither `room` tokens nor half the context."""
 
     def sample(self, requests: Iterable[Request], sampling: Sampling) -> Iterator[tuple[int, Answer]]:
         """Yield each request's index and answer as it finishes, reading only a bounded number of requests ahead."""
