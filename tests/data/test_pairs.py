@@ -1,6 +1,7 @@
 import statistics
 from pathlib import Path
 
+import datasets
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -134,6 +135,17 @@ def test_the_command_joins_the_real_traces(shared_data, tmp_path, capsys):
 def test_a_benchmark_problem_is_found_under_other_typesetting(write, prompt, found):
     benchmark = write([{"problem": "Compute $\\frac{1}{2} + 3$."}])
     assert BenchmarkIndex([benchmark]).find(user(prompt)) == (benchmark if found else None)
+
+
+@pytest.mark.parametrize("name", ["gsm8k", "openai/gsm8k"])
+def test_pairs_come_from_the_training_split_and_benchmarks_from_the_test_split(name, monkeypatch, tmp_path):
+    def rows(*problems):
+        return datasets.Dataset.from_list([{"prompt": text, "think": LONG, "short": "2"} for text in problems])
+
+    splits = datasets.DatasetDict(train=rows("Fresh?", "Leaked?"), test=rows("Leaked?", "Held out?"))
+    monkeypatch.setattr(datasets, "load_dataset", lambda name, config, split: splits[split] if split else splits)
+    main(["--dataset_name", name, "--exclude_benchmarks", name, "--output_file", str(tmp_path / "pairs.jsonl")])
+    assert [pair["prompt"] for pair in read(tmp_path / "pairs.jsonl")] == [user("Fresh?")]
 
 
 def test_output_is_never_overwritten(write):

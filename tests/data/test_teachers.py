@@ -1,3 +1,4 @@
+import os
 import re
 import subprocess
 import sys
@@ -126,6 +127,24 @@ def test_the_wrong_kind_of_teacher_is_stopped_early(write, monkeypatch):
     with Teacher(reasons=True) as server, pytest.raises(ThinklessError, match=r"(?s)first 5.*reasoning markers"):
         build(write(sums(50)), short_server_url=server.url, concurrency=1)
     assert len(server.asked) == 5
+
+
+@pytest.mark.slow
+@pytest.mark.skipif("THINKLESS_TEST_SERVER_URL" not in os.environ, reason="needs a chat model with a context under 4K")
+def test_a_real_server_teaches(write):
+    questions = ["What is the capital of France?", "Write a long story about a dog.", "word " * 5000]
+    pairs, report = build(
+        write([{"problem": question, "response": "Hm.</think>Done."} for question in questions]),
+        short_server_url=os.environ["THINKLESS_TEST_SERVER_URL"],
+        prompt_template="{problem}",
+        temperature=0,
+        max_short_tokens=16,
+    )
+    assert [pair["prompt"] for pair in pairs] == [user(questions[0])] and "Paris" in pairs[0]["short"]
+    assert report.drops.counts == {
+        "short answer cut off by --max_short_tokens or the context": 1,
+        "prompt longer than the short teacher's context": 1,
+    }
 
 
 def test_a_local_model_teaches_both_modes(write, hybrid_folder):

@@ -30,10 +30,11 @@ def as_text(value: Any) -> str:
     """Empty for a missing value, and for an object or several values, which are no one text."""
     if isinstance(value, list) and len(value) == 1:
         value = value[0]
-    if value is None or isinstance(value, list | dict) or value != value:
+    if value is None or isinstance(value, (list, dict)) or value != value:
         return ""
+    text = str(value)
     # JSON can spell half of a surrogate pair, which no file or tokenizer takes.
-    return str(value).encode(errors="replace").decode()
+    return text if text.isascii() else text.encode(errors="replace").decode()
 
 
 def prompt(table: Table, record: Record) -> Messages | None:

@@ -27,7 +27,7 @@ class BenchmarkIndex:
     def __init__(self, benchmarks: Iterable[SourceName]) -> None:
         self._by_opening: dict[tuple[str, ...], dict[tuple[str, ...], str]] = defaultdict(dict)
         for benchmark in benchmarks:
-            table = Table(open_source(benchmark))
+            table = Table(open_source(benchmark, prefer="test"))
             for record in table:
                 if words := tuple(_words(layouts.prompt(table, record) or [])):
                     self._by_opening[words[:_OPENING_WORDS]].setdefault(words, table.source.name)

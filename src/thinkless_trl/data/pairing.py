@@ -39,7 +39,7 @@ class Draft:
 class Pairing:
     def __init__(self, config: PairConfig, teachers: Mapping[Mode, Teacher], resources: ExitStack) -> None:
         self._config, self._teachers = config, teachers
-        source = open_source(config.dataset_name, config.dataset_train_split, config.dataset_config)
+        source = open_source(config.dataset_name, config.dataset_train_split, config.dataset_config, prefer="train")
         self._table = table = Table(source, config.problem_column)
         self.gold_column = layouts.gold_column(table, config.answer_column, required=config.verified_only)
         self._think_column = "" if "think" in teachers else _response_column(table, config.think_column, "think")
@@ -51,7 +51,8 @@ class Pairing:
     def _shelve_shorts(self) -> None:
         config, table = self._config, self._table
         if config.short_dataset_name:
-            source = open_source(config.short_dataset_name, config.short_dataset_split, config.short_dataset_config)
+            split, name = config.short_dataset_split, config.short_dataset_name
+            source = open_source(name, split, config.short_dataset_config, prefer="train")
             table = Table(source, config.short_problem_column or config.problem_column, "--short_problem_column")
         # Without a file or a column of their own, short answers are the rows that open with <short>.
         only_marked = not (config.short_dataset_name or config.short_column or table.find(["short"]))
@@ -97,7 +98,8 @@ class Pairing:
     def _start(self, record: Record, taken: Shelf, met: Shelf) -> Draft:
         prompt = layouts.require_prompt(self._table, record)
         key = prompt_key(prompt)
-        met.put(key)
+        if "short" not in self._teachers:
+            met.put(key)
         if taken.get(key):
             raise Unusable("repeated problem")
         if benchmark := self._benchmarks.find(prompt):

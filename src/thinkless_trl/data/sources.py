@@ -51,7 +51,10 @@ class Source:
         return digest.hexdigest()
 
 
-def open_source(source: SourceName, split: str | None = None, config: str | None = None) -> Source:
+def open_source(
+    source: SourceName, split: str | None = None, config: str | None = None, *, prefer: str | None = None
+) -> Source:
+    """With no `split`: `prefer` if there is such a split, or else a short name's usual one, train, or the only one."""
     name = os.fspath(source)
     path = Path(name).expanduser()
     if path.is_file():
@@ -62,19 +65,21 @@ def open_source(source: SourceName, split: str | None = None, config: str | None
     # A short name outranks a folder, which may well be the output of an earlier run on that benchmark.
     if name in SHORT_NAMES:
         hub_name, usual_config, usual_split = SHORT_NAMES[name]
-        return _open_hub(hub_name, split or usual_split, config or usual_config)
+        return _open_hub(hub_name, split or (None if prefer else usual_split), config or usual_config, prefer)
     if name and path.is_dir():
-        return _open_folder(path, split, config)
+        return _open_folder(path, split, config, prefer)
     if isinstance(source, str) and _HUB_NAME.fullmatch(name) and not name.startswith("."):
         usual_configs = {hub_name: usual for hub_name, usual, _ in SHORT_NAMES.values()}
-        return _open_hub(name, split, config or usual_configs.get(name))
+        return _open_hub(name, split, config or usual_configs.get(name), prefer)
     raise ThinklessError(
         f"There is no file or folder {name!r}. Give a path, a hub name such as openai/gsm8k, "
         f"or one of {', '.join(SHORT_NAMES)}."
     )
 
 
-def _choose_split(name: str, splits: Collection[str], split: str | None) -> str:
+def _choose_split(name: str, splits: Collection[str], split: str | None, prefer: str | None) -> str:
+    if split is None and prefer is not None and prefer in splits:
+        return prefer
     if split is None and len(splits) == 1:
         return next(iter(splits))
     if (split or "train") not in splits:
@@ -82,17 +87,17 @@ def _choose_split(name: str, splits: Collection[str], split: str | None) -> str:
     return split or "train"
 
 
-def _open_hub(name: str, split: str | None, config: str | None) -> Source:
+def _open_hub(name: str, split: str | None, config: str | None, prefer: str | None) -> Source:
     import datasets
 
     try:
         loaded = datasets.load_dataset(name, config, split=split)
     except (OSError, ValueError, datasets.exceptions.DatasetsError) as error:
         raise ThinklessError(f"{name} is no local path, and loading it from the hub failed: {error}") from error
-    return Source(name, dataset=loaded if split else loaded[_choose_split(name, loaded, None)])
+    return Source(name, dataset=loaded if split else loaded[_choose_split(name, loaded, None, prefer)])
 
 
-def _open_folder(path: Path, split: str | None, config: str | None) -> Source:
+def _open_folder(path: Path, split: str | None, config: str | None, prefer: str | None) -> Source:
     import datasets
 
     name = str(path)
@@ -100,9 +105,9 @@ def _open_folder(path: Path, split: str | None, config: str | None) -> Source:
         return Source(name, dataset=datasets.load_from_disk(name))
     if (path / "dataset_dict.json").is_file():
         splits = datasets.load_from_disk(name)
-        return Source(name, dataset=splits[_choose_split(name, splits, split)])
+        return Source(name, dataset=splits[_choose_split(name, splits, split, prefer)])
     try:
         files = datasets.load_dataset_builder(str(path.resolve()), config).config.data_files
     except (OSError, ValueError) as error:
         raise ThinklessError(f"The folder {name} holds no dataset that can be read: {error}") from error
-    return Source(name, files=[Path(file) for file in files[_choose_split(name, files, split)]])
+    return Source(name, files=[Path(file) for file in files[_choose_split(name, files, split, prefer)]])
