@@ -19,6 +19,7 @@ class DialArguments:
     )
     held_out: float = option(0.5, "The share of the problems kept for reporting on the threshold.")
     seed: int = option(0, "For the split.")
+    output_dir: str | None = option(None, "A new or empty folder for the whole curve, as dial.json and dial.png.")
 
 
 def main(argv: list[str]) -> None:
@@ -41,6 +42,11 @@ def main(argv: list[str]) -> None:
     for label, score in choice.held_out.summary(choice.threshold).items():
         show(label, score)
     print(f"\n{choice}")
+    if args.output_dir:
+        from .evaluation.report import save_dial
+
+        save_dial(dial, choice, args.output_dir)
+        print(f"The whole curve is in {args.output_dir}")
 
 
 if __name__ == "__main__":

@@ -1,3 +1,4 @@
+import json
 from dataclasses import replace
 from itertools import product
 
@@ -138,6 +139,12 @@ def test_the_change_against_always_thinking_is_paired_by_problem():
     assert (change, margin) == pytest.approx((-0.25, 1.96 * 0.5 / 2))
 
 
+def test_random_routing_is_compared_at_the_same_cost():
+    summary = Dial([Outcome("b", "long", 0.9, 1, 0, 310, 10), Outcome("b", "brief", 0.1, 1, 1, 110, 10)]).summary()
+    assert summary["Threshold 0.5"] == (1, 160, 0.5)
+    assert summary["Random, at that cost"] == (0.875, 160, 0.75)
+
+
 def test_a_folder_gives_each_problems_means_over_repeats(tmp_path):
     whole = read_dial(save_hybrid(tmp_path / "whole", ["easy", "hard"]), benchmarks=["hard"])
     assert whole.curve() == {1.0: (0.75, 10, 0), 0.5: (1, 55, 0.5), 0.0: (1, 100, 1)}
@@ -161,7 +168,9 @@ def test_the_command_prints_the_threshold_and_its_held_out_result(tmp_path, caps
     printed = capsys.readouterr().out
     assert "To lose at most 1 point, use threshold 0.5, chosen on 10 problems" in printed
     assert "better one on 100.0%" in printed
-    command.main(["--evals", folder, "--token_budget", "12"])
+    command.main(["--evals", folder, "--token_budget", "12", "--output_dir", str(tmp_path / "dial")])
+    saved = json.loads((tmp_path / "dial" / "dial.json").read_text())
+    assert saved["curve"][1] == {"threshold": 0.5, "accuracy": 1, "tokens": 55, "think_share": 0.5}
     assert "use threshold 1.0" in capsys.readouterr().out
 
 

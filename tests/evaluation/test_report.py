@@ -7,7 +7,8 @@ import pytest
 from markdown_it import MarkdownIt
 
 from tests.evaluation.stored import sample, save_hybrid, save_run
-from thinkless_trl import report
+from tests.training.support import problems
+from thinkless_trl import DeGRPOConfig, DeGRPOTrainer, report
 from thinkless_trl.errors import ThinklessError
 from thinkless_trl.evaluation.baselines.routing import Router
 from thinkless_trl.evaluation.report import (
@@ -68,7 +69,7 @@ def test_the_papers_rows_share_the_columns_of_its_benchmarks_and_are_marked(tmp_
     assert one["Thinkless"] == ["84.2 / 624 (13%)", "–"]
     assert (two["hybrid, think"][0], two["hybrid, short"][0]) == ("100.0 / 100", "75.0 / 10")
     assert two["OpenThoughts-1M, short"][0] == "82.0 / 441"
-    assert dial["Random, at that think share"] == ["87.5 / 55 (50%)"] * 3
+    assert dial["Random, at that cost"] == ["87.5 / 55 (50%)"] * 3
     assert "20 problems (the paper: 1,319)" in page.read_text()
 
 
@@ -133,6 +134,8 @@ def test_a_report_replaces_only_an_earlier_report(tmp_path):
     run = save_run(tmp_path / "run", LOG[:1])
     write_report(run, [], tmp_path / "out", title="first")
     assert "second" in write_report(run, [], tmp_path / "out", title="second").read_text()
+    write_report(save_run(tmp_path / "custom", [{"step": 1, "think_share": 1}]), [], tmp_path / "out", title="second")
+    assert [path.name for path in (tmp_path / "out").glob("*.png")] == ["training.png"]
     (tmp_path / "out" / "report.md").write_text("my notes")
     with pytest.raises(ThinklessError, match=r"report\.md exists and is not from an earlier report"):
         write_report(run, [], tmp_path / "out", title="third")
@@ -154,8 +157,18 @@ def test_a_wrong_folder_is_named(tmp_path):
         ([tmp_path / "typo"], [], "typo is not a folder"),
         ([hybrid], [], "hybrid has no trainer_state.json"),
         ([warm_up], [], "warm has no think_share"),
+        ([save_run(tmp_path / "edited", [{"step": 1, "think_share": "n/a"}])], [], "not a trainer's state .*n/a"),
         ([], [warm_up], "warm holds no results.json"),
     ):
         with pytest.raises(ThinklessError, match=message):
             write_report(runs, evals, tmp_path / "out")
     assert not (tmp_path / "out").exists()
+
+
+def test_a_real_trainers_log_fills_every_panel(hybrid_folder, tmp_path):
+    config = DeGRPOConfig(
+        str(tmp_path), max_steps=2, per_device_train_batch_size=16, max_completion_length=32, use_cpu=True, bf16=False
+    )
+    DeGRPOTrainer(model=str(hybrid_folder), args=config, train_dataset=problems()).train()
+    panels = [*plot_training(tmp_path).axes, *plot_all_right_short(tmp_path).axes]
+    assert [list(panel.lines[0].get_xdata()) for panel in panels] == [[1, 2]] * 7

@@ -89,6 +89,8 @@ def test_an_unreadable_rating_thinks(tmp_path, caplog):
     results = Router(save_hybrid(tmp_path / "hybrid")).by_judge(tmp_path / "out", HybridModel(Judge(mumbles=[0])))
     assert figures(results)[3] == 0.3
     assert "1 of 20 problems have no readable rating" in caplog.text
+    ratings = {f"easy problem {index}": 1 if index else float("nan") for index in range(20)}
+    assert figures(Router(tmp_path / "hybrid").by_ratings(tmp_path / "own", ratings))[3] == 0.05
 
 
 def test_a_real_model_that_only_babbles_is_no_judge(hybrid_folder, tmp_path):

@@ -1,4 +1,5 @@
 import json
+import shutil
 
 import pytest
 import torch
@@ -7,6 +8,7 @@ from peft import AutoPeftModelForCausalLM
 from peft.helpers import rescale_adapter_scale
 from transformers import AutoModelForCausalLM
 
+from tests.generation.fake_server import completions, serve
 from thinkless_trl import valve
 from thinkless_trl.data.toy_model import toy_model, toy_tokenizer
 from thinkless_trl.errors import ThinklessError
@@ -116,3 +118,18 @@ def test_the_loss_covers_the_short_answer_in_the_models_own_format(prefill, new_
     (example,) = valve_examples(pairs, codec, max_length=60)
     assert tokenizer.decode(example["input_ids"]) == f"<user>What is 0?<assistant>{prefill}{target}"
     assert tokenizer.decode([label for label in example["labels"] if label != -100]) == target
+
+
+def test_a_server_is_asked_for_each_strength_by_its_folders_name(command, monkeypatch, tmp_path):
+    folder, argv = command
+    monkeypatch.chdir(folder)
+    shutil.copytree(folder / "out" / "adapter", tmp_path / "adapter")
+    valve.main([*argv, "--output_dir", str(tmp_path), "--train_only"])
+    served = {
+        adapter.parent.name: completions(AutoPeftModelForCausalLM.from_pretrained(adapter), toy_tokenizer(), "vllm")
+        for adapter in tmp_path.glob("strength-*/adapter")
+    }
+    with serve(lambda body: served[body["model"]](body), [{"id": name} for name in ("base", *served)]) as server:
+        valve.main([*argv, "--output_dir", str(tmp_path), "--server_url", server.url])
+    accuracies = [read_results(path)["results"][0]["accuracy"] for path in name_evaluations(tmp_path).values()]
+    assert accuracies == [0, 1]

@@ -112,13 +112,14 @@ class Dial:
         return float(np.where(thinks, advantage >= 0, advantage <= 0).mean())
 
     def summary(self, threshold: float = 0.5) -> dict[str, Score]:
-        """A threshold, beside random routing at its think share and the other fixed policies."""
-        score = self.at(threshold)
+        """A threshold, beside random routing at the same cost and the other fixed policies."""
+        score, span = self.at(threshold), self.always_think.tokens - self.always_short.tokens
+        share = min(max((score.tokens - self.always_short.tokens) / span, 0), 1) if span else score.think_share
         return {
             "Always think": self.always_think,
             "Always short": self.always_short,
             f"Threshold {threshold}": score,
-            "Random, at that think share": self.at_random(score.think_share),
+            "Random, at that cost": self.at_random(share),
             "Best, in hindsight": self.best_curve()[-1],
         }
 

@@ -59,7 +59,7 @@ def outcomes_of(records: Iterable[ProblemRecord]) -> list[Outcome]:
     for record in records:
         think, short = record.modes.get("think"), record.modes.get("short")
         if think and short and record.think_probability is not None:
-            means = map(fmean, (think.marks, short.marks, think.tokens, short.tokens))
+            means = fmean(think.marks), fmean(short.marks), fmean(think.tokens), fmean(short.tokens)
             outcomes.append(Outcome(record.benchmark, record.problem, record.think_probability, *means))
     return outcomes
 

@@ -49,7 +49,7 @@ class Checkpoint:
         names = [WEIGHTS]
         if not (self.folder / WEIGHTS).exists() and (self.folder / INDEX).exists():
             names = sorted(set(json.loads((self.folder / INDEX).read_bytes())["weight_map"].values()))
-        tensors = {}
+        tensors: dict[str, Stored] = {}
         for path in (self.folder / name for name in names):
             with safe_open(path, "pt") as file:
                 tensors |= {

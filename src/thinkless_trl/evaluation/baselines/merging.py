@@ -102,7 +102,7 @@ def _write_shards(pairs: dict[str, tuple[Stored, Stored]], ratio: float, folder:
         shards[-1].append(name)
         total, room = total + size, room - size
 
-    weight_map = {}
+    weight_map: dict[str, str] = {}
     for number, names in enumerate(tqdm(shards, desc="Merging", unit="shard", disable=None), 1):
         file = WEIGHTS if len(shards) == 1 else f"model-{number:05}-of-{len(shards):05}.safetensors"
         save_file({name: _blend(*pairs[name], ratio) for name in names}, folder / file, {"format": "pt"})

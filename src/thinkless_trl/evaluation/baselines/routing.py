@@ -1,6 +1,7 @@
 """Routers between a reasoning model and a short one. They pick from stored answers and generate none."""
 
 import logging
+import math
 import random
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -68,12 +69,13 @@ class Router:
     def by_ratings(
         self, output_dir: str | Path, ratings: Mapping[str, float | None], min_rating: float = 5, source: str = "given"
     ) -> dict[str, Any]:
-        """`ratings` is by problem text. A problem whose rating is None goes to the reasoning model."""
+        """`ratings` is by problem text. A problem whose rating is None or NaN goes to the reasoning model."""
         require_unused(Path(output_dir), but=RATINGS)
         problems = set(self._problems.values())
         if absent := problems - ratings.keys():
             raise ThinklessError(f"{len(absent)} problems have no rating, such as {min(absent)!r:.80}. Give a judge.")
-        unrated = sum(ratings[problem] is None for problem in problems)
+        rated = {text: value for text in problems if (value := ratings[text]) is not None and not math.isnan(value)}
+        unrated = len(problems) - len(rated)
         if unrated > len(problems) / 2:
             raise ThinklessError(
                 f"{unrated} of the judge's {len(problems)} replies hold no rating from 1 to 10; {RATINGS} has them. "
@@ -83,8 +85,7 @@ class Router:
             logger.warning("%d of %d problems have no readable rating, and so think.", unrated, len(problems))
 
         def thinks(key: Key) -> bool:
-            rating = ratings[self._problems[key]]
-            return rating is None or rating >= min_rating
+            return rated.get(self._problems[key], math.inf) >= min_rating
 
         settings = {"router": "rating", "ratings": source, "min_rating": min_rating, "unrated": unrated}
         return self._write(output_dir, settings, thinks)

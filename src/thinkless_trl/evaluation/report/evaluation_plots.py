@@ -1,6 +1,7 @@
 """Figure 5 and the dial: what a hybrid model chooses, and what the choice is worth."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 from matplotlib.artist import Artist
@@ -42,6 +43,7 @@ def draw_think_probability(records: Mapping[str, Sequence[ProblemRecord]]) -> Pl
             panel.stairs(counts / counts.sum(), edges, color=colours[name], fill=True, alpha=0.18)
             panel.stairs(counts / counts.sum(), edges, color=colours[name], linewidth=1.6)
         panel.set(xlim=(-0.02, 1.02), ylabel="Problems")
+        panel.locator_params(axis="y", nbins=5, steps=[1, 2, 5, 10])
         as_percent(panel)
     plot.add_key([(Line2D([], [], color=shade, linewidth=2.5), name) for name, shade in colours.items()])
     return plot
@@ -64,9 +66,9 @@ def dial_parts(dial: Dial) -> dict[str, Dial]:
 
 
 def _draw_dial(panel: Axes, dial: Dial, threshold: float | None) -> list[tuple[Artist, str]]:
-    def draw(scores: Sequence[Score], **style: object) -> Artist:
+    def draw(scores: Sequence[Score], **style: Any) -> Artist:
         tokens, accuracies = [score.tokens for score in scores], [score.accuracy for score in scores]
-        return panel.plot(tokens, accuracies, **style)[0]  # type: ignore[arg-type]
+        return panel.plot(tokens, accuracies, **style)[0]
 
     ends, best = [dial.always_short, dial.always_think], dial.best_curve()
     best.append(best[-1]._replace(tokens=max(score.tokens for score in (*ends, best[-1]))))
@@ -83,7 +85,7 @@ def _draw_dial(panel: Axes, dial: Dial, threshold: float | None) -> list[tuple[A
     low, high = panel.get_ylim()
     margin = max(0, 0.04 - (high - low)) / 2  # so that a flat curve looks flat
     panel.set(xlim=(0, None), ylim=(low - margin, high + margin), ylabel="Pass@1")
-    ticks = MaxNLocator(5, steps=[1, 2, 5, 10]).tick_values(*panel.get_ylim())
+    ticks = MaxNLocator(7, steps=[1, 2, 5, 10]).tick_values(*panel.get_ylim())
     panel.set_yticks([tick for tick in ticks if max(low - margin, 0) <= round(tick, 9) <= min(high + margin, 1)])
     as_percent(panel)
     return key

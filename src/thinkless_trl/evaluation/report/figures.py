@@ -3,10 +3,12 @@
 import io
 import math
 from collections.abc import Sequence
+from typing import Any
 
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.layout_engine import ConstrainedLayoutEngine
 from matplotlib.ticker import FuncFormatter
 
 MAKER = "thinkless-trl report, format 1"
@@ -42,11 +44,18 @@ def colour(index: int) -> str:
     return _COLOURS[index % len(_COLOURS)]
 
 
+def line_style(index: int) -> dict[str, Any]:
+    """Dashes tell lines apart once the colours run out."""
+    return {"color": colour(index), "linestyle": ("-", "--", ":", "-.")[index // len(_COLOURS) % 4]}
+
+
 def new_plot(titles: Sequence[str], x_label: str, height: float = 2.9) -> tuple[Plot, list[Axes]]:
     """One panel for each title."""
     columns = 2 if len(titles) == 4 else min(len(titles), 3)
     rows = math.ceil(len(titles) / columns)
-    plot = Plot(figsize=(7 if columns == 1 else 10.5, height * rows), layout="constrained")
+    plot = Plot(
+        figsize=(7 if columns == 1 else 10.5, height * rows), layout=ConstrainedLayoutEngine(h_pad=0.08, w_pad=0.08)
+    )
     panels = [plot.add_subplot(rows, columns, index + 1) for index in range(len(titles))]
     for panel, title in zip(panels, titles, strict=True):
         panel.set_title(title, loc="left", fontsize=10, fontweight="bold", color=INK, parse_math=False)

@@ -19,6 +19,8 @@ from .training_plots import ALL_RIGHT_SHORT, plot_all_right_short, plot_training
 Results = Mapping[str, Mapping[str, Any]]
 Records = Mapping[str, Sequence[ProblemRecord]]
 
+IMAGE_FILES = ("training.png", "all_right_short.png", "think_probability.png", "dial_[0-9].png", "dial_[0-9][0-9].png")
+
 
 def results_section(results: Results) -> Iterator[Block]:
     def lines(*modes: str) -> dict[str, list[dict[str, Any]]]:
@@ -63,10 +65,10 @@ def training_section(runs: Mapping[str, Path]) -> Iterator[Block]:
 def probability_section(records: Records) -> Iterator[Block]:
     if not records:
         return
-    yield Heading("P(think) (figure 5)")
+    yield Heading("When it thinks (figure 5)")
     yield Paragraph(
-        "The probability of <think> against <short> as the first token. Under the plot are each model's problems "
-        "nearest to 1, to 0.5 and to 0, each with one of its answers."
+        "P(think) is the probability of <think> against <short> as the first token. Under the plot are each "
+        "model's problems nearest to 1, to 0.5 and to 0, each with one of its answers."
     )
     yield _image("think_probability.png", "The distribution of P(think)", draw_think_probability(records))
     for name, problems in records.items():

@@ -1,5 +1,6 @@
 """Tables 1 and 2 beside the paper's, and the dial's table."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -38,12 +39,16 @@ def _by_title(rows: Sequence[ResultRow]) -> dict[str, ResultRow]:
     return dict(zip(paper.benchmark_titles([row["benchmark"] for row in rows]).values(), rows, strict=True))
 
 
+def _problems(count: int) -> str:
+    return f"{count:,} problem{'s' * (count != 1)}"
+
+
 def _size_note(title: str, sizes: set[int | None]) -> str:
     size, *others = sizes
     if others or size is None:
         return ""
     whole = paper.BENCHMARKS.get(title, size)
-    return f"{size:,} problems" + ("" if whole == size else f" (the paper: {whole:,})")
+    return _problems(size) + ("" if whole == size else f" (the paper: {whole:,})")
 
 
 def _result_cell(row: ResultRow | None, show_size: bool) -> Cell:
@@ -56,7 +61,7 @@ def _result_cell(row: ResultRow | None, show_size: bool) -> Cell:
         if row.get(key):
             notes.append(f"{row[key]:.1%} {label}")
     if show_size and row.get("problems"):
-        notes.append(f"{row['problems']:,} problems")
+        notes.append(_problems(row["problems"]))
     share = row["think_share"] if row["mode"] == "auto" else None
     return Cell(_figures(row["accuracy"], row["tokens"], share), " · ".join(notes))
 
@@ -80,9 +85,9 @@ def dial_table(parts: Mapping[str, Dial], threshold: float, caption: str) -> Tab
     agreement = [
         Cell(
             f"{part.better_mode_share(threshold):.0%}",
-            f"always short: {part.better_mode_share(float('inf')):.0%}, think: {part.better_mode_share(0):.0%}",
+            f"one fixed mode: {max(map(part.better_mode_share, (0, math.inf))):.0%}",
         )
         for part in parts.values()
     ]
-    header = [Cell("Routing"), *(Cell(title, f"{len(part):,} problems") for title, part in parts.items())]
+    header = [Cell("Routing"), *(Cell(title, _problems(len(part))) for title, part in parts.items())]
     return Table(header, [*rows, [Cell(f"Better mode picked at {threshold}"), *agreement]], caption=caption)

@@ -11,7 +11,7 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
 from ...errors import ThinklessError
-from .figures import Plot, as_percent, colour, new_plot
+from .figures import Plot, as_percent, colour, line_style, new_plot
 from .folders import Folders, name_folders
 
 History = list[dict[str, Any]]
@@ -47,14 +47,16 @@ def read_history(folder: Path) -> History:
 
 def _read_log(path: Path) -> History:
     try:
-        return [dict(row) for row in json.loads(path.read_bytes())["log_history"]]
+        rows = json.loads(path.read_bytes())["log_history"]
+        keys = (*TRAINING_PANELS, ALL_RIGHT_SHORT)
+        return [{"step": int(row["step"])} | {k: float(row[k]) for k in keys if row.get(k) is not None} for row in rows]
     except (ValueError, KeyError, TypeError) as error:
         raise ThinklessError(f"{path} is not a trainer's state ({error!r}). Give a checkpoint's folder.") from error
 
 
 def series(history: History, key: str) -> dict[int, float]:
     """By step. A mode that no answer took has no value at that step."""
-    return {row["step"]: row[key] for row in history if row.get(key) is not None and math.isfinite(row[key])}
+    return {row["step"]: row[key] for row in history if math.isfinite(row.get(key, math.nan))}
 
 
 def read_runs(runs: Folders) -> dict[str, History]:
@@ -80,22 +82,23 @@ def _plot_curves(histories: Mapping[str, History], titles: Mapping[str, str]) ->
     if not keys:
         raise ThinklessError(f"No run logs {' or '.join(titles)}. Give runs trained with the paper's reward.")
     plot, panels = new_plot([titles[key] for key in keys], "Step")
-    last_step = max(row.get("step", 0) for history in histories.values() for row in history)
+    last_step = max(row["step"] for history in histories.values() for row in history)
     for key, panel in zip(keys, panels, strict=True):
         for index, history in enumerate(histories.values()):
             logged = series(history, key)
             steps = sorted(series(history, "think_share").keys() | logged.keys())
             values = np.array([logged.get(step, np.nan) for step in steps])
             panel.plot(steps, values, color=colour(index), alpha=0.22, linewidth=0.8, marker=".", markersize=2)
-            panel.plot(steps, _smooth(values), color=colour(index), linewidth=1.8, marker="o" * (len(steps) < 10))
+            panel.plot(steps, _smooth(values), linewidth=1.8, marker="o" * (len(steps) < 10), **line_style(index))
         panel.set_xlim(0, last_step * 1.02)
         panel.xaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 2, 5, 10]))
         if key.endswith("length"):
             panel.set_ylim(0, 1.08 * panel.get_ylim()[1])
         elif not key.endswith("reward"):
-            panel.set_ylim(-0.03, 1.03)
+            top = min(1, max(0.05, panel.get_ylim()[1])) if key == ALL_RIGHT_SHORT else 1
+            panel.set_ylim(-0.03 * top, 1.03 * top)
             as_percent(panel)
-    plot.add_key([(Line2D([], [], color=colour(index), linewidth=2.5), name) for index, name in enumerate(histories)])
+    plot.add_key([(Line2D([], [], linewidth=2.5, **line_style(index)), name) for index, name in enumerate(histories)])
     return plot
 
 

@@ -1,14 +1,16 @@
-"""Write the report's files."""
+"""Write the report's files, and the dial's."""
 
 from pathlib import Path
 
 from ...errors import ThinklessError
-from ..dial import check_goal
+from ..baselines.output import new_folder
+from ..dial import Choice, Dial, check_goal
 from ..outcomes import read_problems
 from ..run import check_output_dir
-from ..store import SAMPLES, read_results, replace_file
+from ..store import SAMPLES, read_results, replace_file, write_versioned
 from . import sections
 from .document import Image, to_html, to_markdown
+from .evaluation_plots import plot_dial
 from .figures import MAKER
 from .folders import Folders, name_evaluations, name_folders
 
@@ -54,11 +56,32 @@ def write_report(
     return output / "report.html"
 
 
+def save_dial(dial: Dial, choice: Choice, output_dir: str | Path) -> None:
+    """Write dial.json and dial.png into a new or empty folder."""
+    content = {
+        "threshold": choice.threshold,
+        "goal": choice.goal,
+        "met_when_held_out": choice.met_when_held_out,
+        "held_out": choice.held_out.at(choice.threshold)._asdict(),
+        "better_mode_share": dial.better_mode_share(),
+        "always_think": dial.always_think._asdict(),
+        "always_short": dial.always_short._asdict(),
+        "curve": [{"threshold": threshold, **score._asdict()} for threshold, score in dial.curve().items()],
+        "best_curve": [score._asdict() for score in dial.best_curve()],
+    }
+    with new_folder(Path(output_dir)) as folder:
+        write_versioned(folder / "dial.json", content)
+        (folder / "dial.png").write_bytes(plot_dial(dial, choice.threshold).png())
+
+
 def _save(files: dict[str, bytes], output: Path) -> None:
     for path in (output / name for name in files):
         if path.exists() and not _is_ours(path):
             raise ThinklessError(f"{path} exists and is not from an earlier report. Choose another `output_dir`.")
     output.mkdir(parents=True, exist_ok=True)
+    for path in (path for pattern in sections.IMAGE_FILES for path in output.glob(pattern)):
+        if _is_ours(path):
+            path.unlink()  # or a plot of other runs could outlive its report
     for name, content in files.items():
         replace_file(output / name, [content])
 
