@@ -3,10 +3,10 @@
 import re
 
 from ..modes import END_THINK, THINK
+from .brackets import brace_end
 
 # Braces are optional around a lone number or letter, as in `$\boxed 2$`.
 _BOX = re.compile(r"\\(?:boxed|fbox)(?:\s*+\{|\s++(?P<bare>\d+|[a-zA-Z])(?=\s*+(?:\$|\\[)\]]|\.?\Z)))")
-_BRACE = re.compile(r"\\.|[{}]", re.DOTALL)
 
 
 def final_answer(response: str) -> str | None:
@@ -23,9 +23,5 @@ def last_box(text: str) -> str | None:
         return None
     if box["bare"]:
         return box["bare"]
-    depth = 1
-    for brace in _BRACE.finditer(text, box.end()):
-        depth += (brace[0] == "{") - (brace[0] == "}")
-        if depth == 0:
-            return text[box.end() : brace.start()].strip() or None
-    return None
+    end = brace_end(text, box.end() - 1)
+    return None if end is None else text[box.end() : end - 1].strip() or None

@@ -8,6 +8,7 @@ _BRACKET = re.compile(
     r"|(?P<close>\\end\{\w+\}|\\[}]|\\r(?:angle|floor|ceil)|[)\]}])"
     r"|\\\\"
 )
+_BRACE = re.compile(r"\\.|[{}]", re.DOTALL)
 
 
 def _depths(text: str, start: int = 0) -> Iterator[tuple[re.Match[str], int]]:
@@ -15,7 +16,7 @@ def _depths(text: str, start: int = 0) -> Iterator[tuple[re.Match[str], int]]:
     depth = 0
     for bracket in _BRACKET.finditer(text, start):
         if bracket.lastgroup:
-            depth += 1 if bracket.lastgroup == "open" else -1
+            depth = max(depth + (1 if bracket.lastgroup == "open" else -1), 0)
             yield bracket, depth
 
 
@@ -23,9 +24,19 @@ def nesting(text: str) -> int:
     return max((depth for _, depth in _depths(text)), default=0)
 
 
+def brace_end(text: str, start: int) -> int | None:
+    """The position just past the brace that closes the one at `start`. As in TeX, no other bracket counts."""
+    depth = 0
+    for brace in _BRACE.finditer(text, start):
+        depth += (brace[0] == "{") - (brace[0] == "}")
+        if depth == 0:
+            return brace.end()
+    return None
+
+
 def group_end(text: str, start: int) -> int | None:
     """The position just past the bracket that closes the one at `start`."""
-    if not _BRACKET.match(text, start):
+    if not (opening := _BRACKET.match(text, start)) or opening.lastgroup != "open":
         return None
     return next((bracket.end() for bracket, depth in _depths(text, start) if depth == 0), None)
 

@@ -49,7 +49,7 @@ def parse(text: str) -> sympy.Expr | None:
     text = re.sub(r"(?<![\d./}a-zA-Z])(\d+)/(\d+)(?= ?[a-zA-Z]|\\(?:pi|sqrt))", r"\\frac{\1}{\2}", text)
     try:
         parser = _Parser()
-        grammar = parser.create_parser(_TOKEN.sub(_grammar_token, text))
+        grammar = parser.create_parser(_pair_bars(_TOKEN.sub(_grammar_token, text)))
         tree = grammar.expr()
         expression = parser.convert_expr(tree) if grammar.getCurrentToken().type == grammar.EOF else None
     except MemoryError:
@@ -57,6 +57,17 @@ def parse(text: str) -> sympy.Expr | None:
     except Exception:  # The library raises a bare Exception for bad syntax.
         return None
     return expression if isinstance(expression, sympy.Expr) else None
+
+
+def _pair_bars(text: str) -> str:
+    """Put each absolute value in parentheses, or the grammar may pair the inner bars of `|x| - 2|y|`."""
+    paired, *pieces = text.split("|")
+    depth = 0
+    for piece in pieces:
+        closes = depth > 0 and re.search(r"(?:[\d})\]!]|\\pi|\\rfloor|\\rceil) ?$", paired) is not None
+        depth += -1 if closes else 1
+        paired += ("|)" if closes else "(|") + piece
+    return paired
 
 
 def _grammar_token(token: re.Match[str]) -> str:

@@ -7,6 +7,7 @@ from numbers import Number
 
 from .boxes import last_box
 from .brackets import group_end, nesting
+from .characters import to_latex
 from .limits import MAX_CHARACTERS, MAX_NESTING
 from .spelling import normalise
 
@@ -31,7 +32,7 @@ def read_gold(gold: object) -> tuple[str, str | None]:
 
 
 def size_fault(text: str) -> str | None:
-    if len(text) > MAX_CHARACTERS:
+    if len(text) > MAX_CHARACTERS or len(to_latex(text)) > MAX_CHARACTERS:
         return f"it is longer than {MAX_CHARACTERS} characters"
     if nesting(text) > MAX_NESTING:
         return f"its brackets nest deeper than {MAX_NESTING}"

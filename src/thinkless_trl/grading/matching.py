@@ -8,13 +8,16 @@ from itertools import pairwise
 from .arithmetic import Arithmetic
 from .forms import Bracketed, Choice, Form, Listing, Matrix, Named, Relation, Scalar, SetOperation, Words
 from .numerals import number_readings
-from .reading import VARIABLE, read
+from .reading import VARIABLE, read, stem
 from .regions import same_region, unknown_side
 from .spelling import squeeze
 from .values import same_value
 
 # What a problem asks for, as in `m + n = 113`; `2x = 10` is an equation left unsolved.
-_ASKED_FOR = re.compile(r"[a-zA-Z](?:(?:[-+/]|\\cdot)? ?[a-zA-Z])+|\\frac\{[a-zA-Z]+\}\{[a-zA-Z]+\}")
+_ASKED_FOR = re.compile(
+    r"[a-zA-Z](?:(?:[-+/]|\\cdot)? ?[a-zA-Z])+|\\frac\{[a-zA-Z]+\}\{[a-zA-Z]+\}"
+    rf"|\|{VARIABLE}\||\\(?:sin|cos|tan) ?\(?(?:{VARIABLE}|\\angle ?[A-Z]+)\)?"
+)
 
 
 def matches(answer: str, gold: str, arithmetic: Arithmetic) -> bool:
@@ -111,7 +114,7 @@ class _Matcher:
 
     def _without_restatements(self, listing: Listing) -> Sequence[Form]:
         """`1/2 or 0.5` is one answer."""
-        if listing.joiner != "or":
+        if listing.joiner != "or" or not all(isinstance(_unnamed(item), Scalar) for item in listing.items):
             return listing.items
         first, *rest = listing.items
         return [first] if all(self.same(item, first) for item in rest) else listing.items
@@ -153,13 +156,13 @@ def _as_relation(form: Form) -> Relation | None:
     return form if isinstance(form, Relation) else None
 
 
-def _stem(name: str) -> str:
-    return re.sub(r"_\{\d+\}$", "", name)
+def _unnamed(form: Form) -> Form:
+    return form.value if isinstance(form, Named) else form
 
 
 def _may_rename(name: str, gold_name: str) -> bool:
     """`y =` may stand for `f(x) =` and `x_1 =` for `x_2 =`, but `x = 5` is not `y = 5`."""
-    if _stem(name).lower() == _stem(gold_name).lower():
+    if stem(name).lower() == stem(gold_name).lower():
         return True
     return any(re.fullmatch(r"[a-zA-Z](?:\([a-z]\)|_\{n\})", one) for one in (name, gold_name)) and (
         "y" in (name, gold_name) or (len(name) > 1 and len(gold_name) > 1 and name[1] != gold_name[1])
@@ -168,7 +171,7 @@ def _may_rename(name: str, gold_name: str) -> bool:
 
 def _names(items: Sequence[Form]) -> list[str]:
     """The unknowns, if each item gives the value of another one."""
-    names = [_stem(item.name) for item in items if isinstance(item, Named)]
+    names = [stem(item.name) for item in items if isinstance(item, Named)]
     return names if len(set(names)) == len(items) > 1 else []
 
 

@@ -41,16 +41,12 @@ def with_plain_fractions(text: str) -> str:
 def number_readings(text: str) -> list[str]:
     """One text, or both where notation is ambiguous: `2,100` is a number or a list, `2e-1` is 0.2 or 2e − 1."""
     reading = _E_NOTATION.sub(r"\1\\cdot 10^{\2}", text)
-    is_ambiguous = reading != text and re.search(r"(?<![\d.])[2-9]\d*e[-+][1-9]", text)
-    has_brackets = re.search(r"[(\[]|\\\{|\\langle", text)
-    grouped = _GROUPED.sub(lambda number: _ungrouped(number[0], bool(has_brackets)), reading)
-    is_ambiguous = is_ambiguous or (grouped != reading and not re.search(r",0\d\d|\\\$", text))
-    return [grouped, text] if is_ambiguous else [grouped]
-
-
-def _ungrouped(number: str, has_brackets: bool) -> str:
-    """In `(1,100)` the comma separates, but no entry is written `000`."""
-    return number if has_brackets and ",0" not in number else number.replace(",", "")
+    may_hold_e = reading != text and re.search(r"(?<![\d.])[2-9]\d*e[-+][1-9]", text)
+    # In `(1,100)` the comma separates, but no entry is written `000`.
+    must_group = re.search(r",0\d\d|\\\$", text)
+    may_group = must_group or ", " in text or not re.search(r"[(\[]|\\\{|\\langle", text)
+    grouped = _GROUPED.sub(lambda number: number[0].replace(",", ""), reading) if may_group else reading
+    return [grouped, text] if may_hold_e or (grouped != reading and not must_group) else [grouped]
 
 
 def _latex(value: Fraction) -> str:

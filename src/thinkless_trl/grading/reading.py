@@ -4,18 +4,31 @@ import re
 from itertools import product
 
 from .brackets import enclosed, split
-from .forms import Bracketed, Choice, Colons, Form, InBase, Listing, Matrix, Named, Relation, Scalar, SetOperation, Words
+from .forms import (
+    Bracketed,
+    Choice,
+    Colons,
+    Form,
+    InBase,
+    Listing,
+    Matrix,
+    Named,
+    Relation,
+    Scalar,
+    SetOperation,
+    Words,
+)
 from .numerals import with_plain_fractions
-from .spelling import squeeze
+from .spelling import GREEK, squeeze
 from .units import split_unit
 from .words import is_word
 
-GREEK = "alpha beta gamma delta epsilon zeta eta theta kappa lambda mu nu xi rho sigma tau phi chi psi omega ell"
 VARIABLE = rf"(?:[a-zA-Z]|\\(?i:{GREEK.replace(' ', '|')})(?![a-zA-Z]))(?:_\{{(?:[^{{}}]|\{{[^{{}}]*\}})+\}})?"
 _MAX_PLUS_MINUS = 4
 
 _NAME = re.compile(
-    rf"{VARIABLE}(?:\^\{{-1\}}|'+)?(?:\([\w, \\]+\))?|\({VARIABLE}(?:,{VARIABLE})+\)|[A-Z]{{2,4}}|[A-Za-z][A-Za-z ]{{3,}}"
+    rf"{VARIABLE}(?:\^\{{-1\}}|'+)?(?:\(-?[\w, \\]+\))?|\({VARIABLE}(?:,{VARIABLE})+\)"
+    r"|[A-Z]{2,4}|[A-Za-z][A-Za-z ]{3,}|[PE][(\[][^()\[\]]+[)\]]|\\max|\\min"
     r"|(?:m?\\angle|\\triangle) ?\w+|\\(?:overline|vec|overrightarrow|hat)\{\w+\}|\|[A-Z]{2}\|"
 )
 _LIST_SEPARATOR = r"[,;]? ?(?<![a-zA-Z\\])(?:and|or|OR)(?![a-zA-Z])|[,;]"
@@ -25,7 +38,9 @@ _MATRIX = re.compile(
     r"(?P<factor>[^&]*?)(?:\\cdot)?[(\[]?\\begin\{(?P<kind>[pb]?matrix|smallmatrix|array)\}(?:\{[lcr| ]+\})?"
     r"(?P<body>.*)\\end\{(?P=kind)\}[)\]]?(?P<transposed>\^\{(?:T|\\top)\})?"
 )
-_CHOICE = re.compile(r"(?:\(([A-H])\)|([A-H])[).:])[.:]? ?(?!.*\b[A-H][).:])(?![A-H]$|[-+/^]\D|or\b|and\b)(.+)")
+_CHOICE = re.compile(
+    r"(?:\(([A-H])\)|([A-H])[).:])[.:]? ?(?!.*\b[A-H][).:])(?![A-H]$|[+/^]|-[a-zA-Z]|\\cdot|or\b|and\b)(.+)"
+)
 _LETTER = re.compile(r"(?i:option |choice )?(?:\(([A-Z])\)|([A-Z])\)?)")
 _IN_BASE = re.compile(
     r"(-?)\(?(\d[\dA-Fa-f.]*|[A-F][\dA-F]+)\)?(?:_\{\(?(?:base ?)?(\d\d?)\)?\}| ?\(?(?:in )?base[ -]?(\d\d?)\)?)"
@@ -45,12 +60,29 @@ def is_name(text: str) -> bool:
     return _NAME.fullmatch(text) is not None
 
 
+def stem(name: str) -> str:
+    """Roots `x_1` and `x_2` are numbered in any order. The terms `a_1` and `a_2` of a sequence are not."""
+    return name if name[0] in "abS" else re.sub(r"_\{\d+\}$", "", name)
+
+
 def _listing(joiner: str, pieces: list[str]) -> Listing:
     items: list[Form] = []
     for piece in pieces:
         item = read(piece)
         items += item.items if isinstance(item, Listing) and item.joiner != "set" else [item]
-    return Listing(joiner, tuple(items))
+    return Listing(joiner, tuple(_as_solutions(items)))
+
+
+def _as_solutions(items: list[Form]) -> list[Form]:
+    """`a = 1, b = 2 or a = 2, b = 1` is two pairs, not four values."""
+    named = [item for item in items if isinstance(item, Named)]
+    names = [stem(item.name) for item in named]
+    size = len(set(names))
+    if len(named) < len(items) or not 1 < size < len(items) or names != names[:size] * (len(items) // size):
+        return items
+    label = f"({','.join(sorted(names[:size]))})"
+    groups = (sorted(named[start : start + size], key=lambda item: item.name) for start in range(0, len(items), size))
+    return [Named(label, Bracketed("()", tuple(item.value for item in group))) for group in groups]
 
 
 def _set(text: str) -> Form | None:
@@ -89,6 +121,9 @@ def _relation(text: str) -> Form | None:
             if found:
                 return SetOperation(operator, tuple(map(read, operands)))
         return None
+    conditions = split(text, r"\\cup")[0]
+    if len(conditions) > 1 and all(split(condition, _RELATION)[1] for condition in conditions):
+        return _listing("or", conditions)
     if len(signs) > 1 and signs[-1] == r"\approx":
         sides, signs = sides[:-1], signs[:-1]
     if signs == [r"\approx"] and not is_name(sides[0]):
@@ -143,7 +178,7 @@ def _single(text: str) -> Form:
         return Colons((clock[1], clock[2] or "00", *filter(None, [clock[3]])), clock[4] and clock[4].lower())
     value, unit = split_unit(text)
     if re.fullmatch("[A-Z]+", value) or any(map(is_word, re.findall(r"(?<![\\\w{])[^\W\d_]++", value))):
-        return Words(re.sub(r"^(?:an?|the) (?=\w{3})", "", text, flags=re.IGNORECASE))
+        return Words(re.sub(r"^(?:an?|the|on|in) (?=\w{3})", "", text, flags=re.IGNORECASE))
     parts, colons = split(value, ":")
     if colons:
         return Colons(tuple(map(with_plain_fractions, parts)))

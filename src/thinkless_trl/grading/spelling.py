@@ -2,16 +2,17 @@
 
 import re
 
-from .brackets import group_end
+from .brackets import brace_end, group_end
 from .characters import to_latex
 from .units import name_unit_letters
 from .words import rewrite_phrases
 
 FUNCTIONS = "arcsin arccos arctan arccot sinh cosh tanh sin cos tan cot sec csc log ln exp"
+GREEK = "alpha beta gamma delta epsilon zeta eta theta kappa lambda mu nu xi rho sigma tau phi chi psi omega ell"
 
 _SYNONYMS = {
     "": r"$ \( \) \[ \] \! \left \right \middle \big \Big \bigg \Bigg \bigl \bigr \Bigl \Bigr \biggl \biggr \Biggl"
-    r" \Biggr \displaystyle \textstyle \limits \rm \bf \it \large \Large \small",
+    r" \Biggr \displaystyle \textstyle \limits \rm \bf \it \large \Large \small \# \therefore",
     " ": r"~ \, \; \: \> \quad \qquad \enspace \thinspace \space",
     r"\frac": r"\dfrac \tfrac \cfrac \nicefrac \sfrac",
     r"\binom": r"\dbinom \tbinom",
@@ -29,6 +30,8 @@ _SYNONYMS = {
     r"^{\circ}": r"\degree \textdegree",
     r"\mathbb{R}": r"\R",
     r"\$": r"\textdollar",
+    " i": r"\imath",
+    " j": r"\jmath",
     "£": r"\pounds",
     "€": r"\euro",
     "%": r"\%",
@@ -51,38 +54,50 @@ _FONT = re.compile(
     r"\\(?:(?P<upright>text(?:bf|it|rm|sf|tt|normal|up)?|mathrm|mbox|hbox|operatorname)"
     r"|math(?:bf|it|sf|tt|normal)|boldsymbol|bm|emph|underline|ensuremath|(?:text)?color\{\w+\}) ?(?=\{)"
 )
-_TAKES_ARGUMENTS = re.compile(r"\\(?:frac|binom|sqrt(?: ?\[[^\]]{1,20}\])?|overline|mathbb|pmod|vec|dot)(?![a-zA-Z]{3})|[_^]")
+_TAKES_ARGUMENTS = re.compile(r"\\(?:frac|binom|sqrt(?: ?\[[^\]]{1,20}\])?|overline|mathbb|pmod|vec|dot(?![a-z]))|[_^]")
 _ONE_TOKEN = re.compile(r"\\[a-zA-Z]+|[^\s\\{}]")
 # Read as it is meant: TeX would set `2^10` as 2¹0.
 _NUMBER_OR_TOKEN = re.compile(rf"-?(?:\d+(?:\.\d+)?|{_ONE_TOKEN.pattern})")
 
+
+def _french_interval(match: re.Match[str]) -> str:
+    """`]0, 1[` is `(0, 1)`."""
+    return match[1].replace("]", "(") + match[2] + match[3].replace("[", ")")
+
+
 _BEFORE_TOKENS = [
     (r"\s+", " "),
-    (r"^(\*\*|__|`|\")(.+)\1\.?$", r"\2"),
+    (r"^(\*\*?|__|`|\")(.+)\1\.?$", r"\2"),
     (r"\*\*", "^"),
     (r"\\\\(?=[dt]?frac|sqrt|text|pi\b)(?!.*\\end)", r"\\"),
     (r"\\(?:left|right) ?\.|\\(?:hspace|phantom)\{[^{}]*\}|(?<=\\\\)\[\d+(?:pt|mm|ex|em)\]", " "),
-    (r"(?<=\d)(?:, ?\\! ?|\{,\} ?)(?=\d{3}(?!\d))|(?<=\d),\\,(?=0\d\d(?!\d))", ""),
+    (r"(?<=\d)(?<!\b0)(?:, ?\\! ?|\{,\} ?)(?=\d{3}(?!\d))|(?<=\d),(?:\\,| )(?=000(?!\d))", ""),
     (r"(?<=\d)\{[,.]\}(?=\d)", "."),
     (r"\{([,:])\}", r"\1"),
     (r"\\not ?=|(?<= )!=", r"\\ne "),
     (r"\+/-", r"\\pm "),
+    (r"^\\(?:Rightarrow|implies)\b|\\\\$", ""),
+    (r"(\\(?:mathbf|mathrm|boldsymbol)) (\w)", r"\1{\2}"),
 ]
 _AFTER_FONTS = [
-    (rf"(?<![\\a-zA-Z])({FUNCTIONS.replace(' ', '|')}|sqrt|pi)(?![a-zA-Z])", r"\\\1"),
+    (rf"(?<![\\a-zA-Z])({'|'.join(f'{FUNCTIONS} {GREEK} sqrt pi'.split())})(?![a-zA-Z])", r"\\\1"),
+    (r"\\(?:hat|vec) ?(?:\{ *([ijk]) *\}|([ijk])\b)", r" \1\2"),
     (r"\s+", " "),
     (r"\{([^{}]+)\\over\b([^{}]+)\}|^([^{}]+)\\over\b([^{}]+)$", r"\\frac{\1\3}{\2\4}"),
     (r"\{([^{}]+)\\choose\b([^{}]+)\}|^([^{}]+)\\choose\b([^{}]+)$", r"\\binom{\1\3}{\2\4}"),
     (r"\\log ?_(\d)(\d+)(?![\d ]*[\d(\\{a-z])", r"\\log_{\1}\2"),
 ]
 _LAST = [
-    # A space counts only before a word or between letters and digits.
+    # A space counts only before a word, between letters and digits, or to tell `1, 200` from `1,200`.
     (r" +", " "),
-    (r"(?<![\w})\]%.!]) | (?![^\W_])", ""),
+    (r"(?<![\w})\]%.!,]) |(?<=,) (?!\d)| (?![^\W_])", ""),
     (r"(?:\{\})?(?:\^\{\\circ\}|\\circ\b)|(?<=\d)\^\{o\}", "°"),
     (r"(?<=\d) ?(?:\^\{(?:st|nd|rd|th)\}|(?:st|nd|rd|th)\b)", ""),
-    (r"(?<![\d.])[1-9]\d{0,2}(?: \d{3})+(?![\d/])", lambda match: match[0].replace(" ", "")),
+    (r"(?<![\d.])[1-9]\d{0,2}(?: \d{3})+(?![\d/])|\.(?:\d{3} )+\d{1,3}\b", lambda match: match[0].replace(" ", "")),
+    (r"(?<![a-zA-Z])C_\{(\w+)\}\^\{(\w+)\}", r"\\binom{\1}{\2}"),
     (r"(?<!\.)[.,;]$", ""),
+    (r"(?<=\d) ?x ?(?=10\^)", r"\\cdot "),
+    (r"(?<![\w})\]])([\[\]])([^\[\]()]+[,;][^\[\]()]+)([\[\]])", _french_interval),
 ]
 
 
@@ -113,7 +128,7 @@ def _standard_token(token: re.Match[str]) -> str:
 
 def _drop_fonts(text: str) -> str:
     """Upright text is left between ‹ and ›, because there `m` is a unit and elsewhere a variable."""
-    while (font := _FONT.search(text)) and (end := group_end(text, font.end())):
+    while (font := _FONT.search(text)) and (end := brace_end(text, font.end())):
         before, content = text[: font.start()], text[font.end() + 1 : end - 1]
         if before.endswith(("_", "^")):
             content = f"{{{content}}}"

@@ -14,9 +14,11 @@ _SPELLINGS = """
     | millisecond ms | second sec | minute min | hour hr | day | week | month | year yr
     | dollar usd \\$ | cent | euro € | yuan yen ¥ 元 | rupee ₹ | percent % | degree deg ° 度 | radian rad
     | celsius | fahrenheit | kelvin | newton | joule | watt | volt | hertz hz | mole mol | calorie cal
-    | north | south | east | west | left | right | up | down | clockwise | counterclockwise | bc | ad
-    | increase profit gain | decrease loss
+    | ohm \\Omega | ampere amp | ev | pascal pa | micrometer micron | kwh | kw | kj | kpa | rpm | megabyte | gigabyte gb | piece pcs
 """
+_DIRECTIONS = {"north", "south", "east", "west", "up", "down", "clockwise", "counterclockwise"} | {
+    "increase", "decrease", "profit", "loss", "before", "after",
+}  # fmt: skip
 _NAMES = {spelling: line.split()[0] for line in _SPELLINGS.split("|") for spelling in line.split()}
 _COMPOUNDS = {"mph": "mile hour", "kph": "kilometer hour", "kmph": "kilometer hour", "cc": "cubic centimeter"}
 _LETTERS = {
@@ -31,7 +33,8 @@ _NOT_UNITS = {*NUMBERS, *SCALES, *DENOMINATORS, "halve", "hundredth", "thousandt
         r"\w+",
         """not no never nor or and but maybe perhaps possibly probably if unless except wrong incorrect false isn
         least most than over under above below greater plus minus negative factorial root power repeating recurring
-        mod modulo base twice double doubled triple tripled halved divided multiplied choose otherwise""",
+        mod modulo base twice double doubled triple tripled halved divided multiplied choose otherwise
+        十 百 千 万 亿""",
     )
 )
 
@@ -39,7 +42,17 @@ _UPRIGHT_LETTER = re.compile(
     rf"((?:[\d}})]|\\pi|\\circ) *‹ *|‹[-\d.,/ ]*\d *)([{''.join(_LETTERS)}])(?![a-zA-Z]|›? *_)"
 )
 _CURRENCY = re.compile(r"([-+]?)(\\\$|[£€¥₹])(.+)")
-_UNIT_PIECE = re.compile(r"\^\{-?[123]\}|\\\$|[%°£€¥₹]|\\cdot(?![a-z])|(?<![\\a-zA-Z])[^\W\d_]+|[ /.()'-]")
+_UNIT_PIECE = re.compile(r"\^\{-?[123]\}|\\\$|\\Omega|[%°£€¥₹]|\\cdot(?![a-z])|(?<![\\a-zA-Z])[^\W\d_]+|[ /.()'\"-]")
+_TRIGONOMETRY = re.compile(r"\\(?:sin|cos|tan|cot|sec|csc)")
+_REWRITES = [
+    (re.compile(r"(?<=[\d}])\\frac\{([a-z]{2,}|m)\}\{([a-z]{2,}|[sh](?:\^\{2\})?)\}$"), r" \1/\2"),
+    (re.compile(r"^(\d+)° ?(\d+)'$"), r"(\1+\2/60)°"),
+    (re.compile(r"^(\d+)° ?(\d+)'([\d.]+)(?:''|\")$"), r"(\1+\2/60+\3/3600)°"),
+    (re.compile(r"(?<=\d)(?:''|\")$"), " inches"),
+    (re.compile(r"(?<=\d)'$"), " feet"),
+    (re.compile(r"(?<=[\d}])\\mu m$"), " micrometer"),
+    (re.compile(r"(?<=\d)-(?=[a-z]{4,}$)"), " "),
+]
 
 
 @dataclass(frozen=True)
@@ -48,8 +61,11 @@ class Unit:
 
     names: tuple[str, ...] = ()
     power: int = 1
+    directions: frozenset[str] = frozenset()
 
     def fits(self, other: "Unit") -> bool:
+        if self.directions and other.directions and self.directions != other.directions:
+            return False
         if not self.names or not other.names:
             return True
         shorter, longer = sorted(([name for name in unit.names if name != "unit"] for unit in (self, other)), key=len)
@@ -66,6 +82,12 @@ def name_unit_letters(text: str) -> str:
 
 def split_unit(text: str) -> tuple[str, Unit]:
     """The value and its unit. A word such as `million` moves into the value."""
+    if residue := re.fullmatch(r"(\d+)\\pmod\{(\d+)\}", text):
+        return residue[1], Unit((f"modulo {residue[2]}",))
+    for pattern, replacement in _REWRITES:
+        text = pattern.sub(replacement, text)
+    if re.search("°[-+/})]", text) and not _TRIGONOMETRY.search(text):
+        text = text.replace("°", "") + "°"
     pieces = []
     if currency := _CURRENCY.fullmatch(text):
         text, pieces = currency[1] + currency[3], [currency[2]]
@@ -82,7 +104,7 @@ def split_unit(text: str) -> tuple[str, Unit]:
             break
         if _opens_unit(piece) and re.search(r"[\d\\]|^[a-z]$", value):
             words = [piece[0] for piece in tail[index:]]
-            if any({word.lower(), word.lower().removesuffix("s")} & _NOT_UNITS for word in words):
+            if _changes_the_value(words):
                 break
             return value, _unit(pieces + words)
     return text, _unit(pieces)
@@ -96,6 +118,11 @@ def drop_unit_letter(text: str, unit: Unit) -> str:
     return text
 
 
+def standard_unit_names(text: str) -> str:
+    """For a value in two units, such as `3 hr 20 mins`, which is compared as words."""
+    return re.sub(r"(?<=\d) ?([a-zA-Z]+)", lambda word: _LETTERS.get(word[1]) or _name(word[1]) or word[1], text)
+
+
 def _name(word: str) -> str | None:
     return _NAMES.get(word.lower()) or (_NAMES.get(word.lower().removesuffix("s")) if len(word) > 2 else None)
 
@@ -103,13 +130,19 @@ def _name(word: str) -> str | None:
 def _opens_unit(piece: re.Match[str]) -> bool:
     word, before, after = piece[0], piece.string[: piece.start()], piece.string[piece.end() :]
     if not word.isalpha():  # The sign in `\sin 30°` belongs to the angle.
-        return word in _NAMES and not re.search(r"\\(?:sin|cos|tan|cot|sec|csc)", before)
-    if before.endswith(("-", "+", "/", "\\cdot ", "^")) or word.lower() in ("squared", "cubed"):
+        return word in _NAMES and not _TRIGONOMETRY.search(before)
+    if before.endswith(("-", "+", "/", "\\cdot ", "^")) or word in ("squared", "cubed", "pa", "ev"):
         return False
-    if word.lower() in ("ad", "bc", "ms") and not (word.isupper() or before.endswith(" ")):
-        return False
+    if before.endswith(" ") and re.match("of (?:the|an?) |[a-zA-Z]-[a-z]{4}", word + after):
+        return True
     is_known = _name(word) or word.lower() in _COMPOUNDS or word.lower() in _POWERS or (word, after[:2]) == ("m", "/s")
     return bool(is_known) or (is_word(word) and (before.endswith((" ", "(")) or not word.isascii()))
+
+
+def _changes_the_value(words: list[str]) -> bool:
+    """As in `2 times x`, `2 cm or more` and `2 thirds`."""
+    has_variable = any(re.fullmatch("[b-z]", word) and word not in _LETTERS for word in words[1:])
+    return has_variable or any({word.lower(), word.lower().removesuffix("s")} & _NOT_UNITS for word in words)
 
 
 def _unit(words: list[str]) -> Unit:
@@ -117,4 +150,5 @@ def _unit(words: list[str]) -> Unit:
     if "in" in words[1:-1]:  # "in total"
         words = [words[0], *(word for word in words[1:] if word != "in")]
     names = dict.fromkeys(name for word in words if (name := _LETTERS.get(word) or _name(word)))
-    return Unit(tuple(names), max((_POWERS.get(word.lower(), 1) for word in words), default=1))
+    power = max((_POWERS.get(word.lower(), 1) for word in words), default=1)
+    return Unit(tuple(names), power, frozenset(map(str.lower, words)) & _DIRECTIONS)

@@ -7,7 +7,7 @@ from .arithmetic import Arithmetic
 from .forms import Colons, Form, InBase, Scalar, Words
 from .numerals import exact_value
 from .spelling import squeeze
-from .units import drop_unit_letter
+from .units import drop_unit_letter, standard_unit_names
 
 _CLOCK = re.compile(r"([01]?\d|2[0-4]):([0-5]\d)(?::([0-5]\d))?")
 
@@ -37,9 +37,10 @@ def _same_quantity(left: Scalar, right: Scalar, arithmetic: Arithmetic) -> bool:
             return True
     for marked, bare in ((left, right), (right, left)):
         if marked.unit.names[:1] == ("percent",) and not bare.unit.names:
-            share = exact_value(marked.text)
-            hundredths = f"({marked.text})/100" if share is None else f"{share.numerator}/{share.denominator * 100}"
-            return arithmetic.equal(hundredths, bare.text)
+            share, value = exact_value(marked.text), exact_value(bare.text)
+            if share is not None and value is not None:
+                return share == 100 * value
+            return arithmetic.equal(f"({marked.text})/100", bare.text)
         if marked.unit.names == ("degree",) and bare.unit.names in ((), ("radian",)) and r"\pi" in bare.text:
             return arithmetic.equal(f"({marked.text})\\pi/180", bare.text)
     return False
@@ -87,4 +88,5 @@ def _numeral(digits: str) -> str:
 
 
 def _folded(text: str) -> str:
+    text = standard_unit_names(text)
     return squeeze(re.sub(r"(?<=[^\W\d])[-.'](?=[^\W\d]{2})|[\"]|(?<=[a-z]{2})!$", "", text)).casefold()

@@ -22,13 +22,14 @@ def serve(parent: int, cpu_seconds: float) -> None:
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGPROF])
     warnings.simplefilter("ignore")
+    replies, sys.stdout = sys.stdout, sys.stderr  # A library's stray print must not pass for a verdict.
 
     from .algebra import Algebra
     from .matching import matches
 
     algebra = Algebra()
     matches(r"\frac{\sqrt{8}x}{2}", r"x\sqrt{2}", algebra)  # Lazy imports are not charged to the first answer.
-    print("ready", flush=True)
+    print("ready", file=replies, flush=True)
     for line in sys.stdin:
         answer, gold = json.loads(line)
         signal.setitimer(signal.ITIMER_PROF, cpu_seconds)
@@ -39,7 +40,7 @@ def serve(parent: int, cpu_seconds: float) -> None:
         except Exception:  # SymPy raises errors of every kind on nonsense.
             verdict = "wrong"
         signal.setitimer(signal.ITIMER_PROF, 0)
-        print(verdict, flush=True)
+        print(verdict, file=replies, flush=True)
 
 
 def _exit_with(parent: int) -> None:
