@@ -26,8 +26,8 @@ class Journal:
             for number, line in enumerate(file, 1):
                 if (record := _parse(line)) is not None:
                     yield record
-                elif line.strip() and line.endswith(b"\n"):
-                    raise ThinklessError(f"Line {number} of {self.path} is not a JSON object. Delete that line.")
+                elif line.strip() and not _is_torn(line):
+                    raise ThinklessError(f"Line {number} of {self.path} is not one JSON object. Mend or delete it.")
 
     def __enter__(self) -> Self:
         self.path.parent.mkdir(parents=True, exist_ok=True)
@@ -55,15 +55,20 @@ class Journal:
         with mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_READ) as content:
             end = content.rfind(b"\n") + 1
             tail = content[end:]
-        if _parse(tail) is not None:
+        if _is_torn(tail) and _parse(tail) is None:
+            self._file.truncate(end)
+        elif tail:
             self._file.write(b"\n")
             self._file.flush()
-        elif tail:
-            self._file.truncate(end)
 
 
 def json_line(record: Mapping[str, Any]) -> bytes:
     return json.dumps(record).encode() + b"\n"
+
+
+def _is_torn(line: bytes) -> bool:
+    """Whether it can be what a kill left of one of our lines, or a power cut's zeros. Nothing else is ever dropped."""
+    return line.startswith((b"{", b"\0")) and not line.endswith(b"\n") and b"\r" not in line
 
 
 def _parse(line: bytes) -> dict[str, Any] | None:

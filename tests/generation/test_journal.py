@@ -29,3 +29,11 @@ def test_damage_in_the_middle_is_named_when_reached(tmp_path):
 def test_one_writer_at_a_time(tmp_path):
     with Journal(tmp_path / "log"), pytest.raises(ThinklessError, match="Another run"), Journal(tmp_path / "log"):
         pass
+
+
+@pytest.mark.parametrize("content", [b'{"a": 1}\r{"a": 2}\r', b"notes"])
+def test_what_no_kill_could_have_left_is_reported_and_kept(tmp_path, content):
+    (tmp_path / "log").write_bytes(content)
+    with Journal(tmp_path / "log") as journal, pytest.raises(ThinklessError, match="Line 1"):
+        list(journal)
+    assert (tmp_path / "log").read_bytes().startswith(content)

@@ -139,7 +139,7 @@ def test_openais_key_goes_only_to_its_own_server(monkeypatch, environment, sent)
     for name in ("OPENAI_BASE_URL", "THINKLESS_API_KEY"):
         monkeypatch.delenv(name, raising=False)
     with serve(echo) as server:
-        for name, value in (environment | {"OPENAI_API_KEY": "for-openai"}).items():
+        for name, value in (environment | {"OPENAI_API_KEY": "for-openai", "OPENAI_ADMIN_KEY": "admin"}).items():
             monkeypatch.setenv(name, value.format(url=server.url))
         chat_model(server).generate(["q"])
     assert {headers["authorization"] for headers, _ in server.seen} == {f"Bearer {sent}"}

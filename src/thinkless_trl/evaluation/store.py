@@ -10,23 +10,23 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import ThinklessError
+from ..generation.sampling import REQUESTED_MODES
 from ..journal import Journal, json_line
+from ..modes import MODES
 from .metrics import Sample, summarise
 
 FORMAT_VERSION = 1
 SAMPLES, RESULTS, SETTINGS = "samples.jsonl", "results.json", "settings.json"
 
-_SAMPLE_FIELDS = {
-    "benchmark",
-    "problem_index",
-    "repeat",
-    "mode",
-    "problem",
-    "gold",
-    "text",
-    "opening",
-    "tokens",
-    "correct",
+# Each field's types, or its values.
+_SAMPLE_FIELDS: dict[str, Any] = {
+    **dict.fromkeys(("benchmark", "problem", "gold", "text"), str),
+    **dict.fromkeys(("problem_index", "repeat"), int),
+    **dict.fromkeys(("truncated", "correct"), (True, False)),
+    "tokens": int | float,
+    "think_probability": int | float | None,
+    "mode": REQUESTED_MODES,
+    "opening": (*MODES, None),
 }
 
 # For each benchmark and mode, how many problems and how many repeats count.
@@ -48,10 +48,23 @@ def read_results(folder: str | Path) -> dict[str, Any]:
 
 def read_samples(folder: str | Path) -> Iterator[dict[str, Any]]:
     """Lazily, the answers that the folder's results are made of."""
-    coverage = coverage_of(read_results(folder)["results"])
+    rows = read_results(folder)["results"]
     if not (Path(folder) / SAMPLES).is_file():
         raise ThinklessError(f"{folder} holds results but no {SAMPLES}, and the answers are needed.")
-    return covered(stored_samples(folder), coverage)
+    expected = sum(row.get("samples", inf) for row in rows)
+
+    def counted() -> Iterator[dict[str, Any]]:
+        found = 0
+        for sample in covered(stored_samples(folder), coverage_of(rows)):
+            found += 1
+            yield sample
+        if expected not in (found, inf):
+            raise ThinklessError(
+                f"{Path(folder) / SAMPLES} holds {found} answers, and the results were made of {expected}. "
+                "Copy the whole file, or run the `thinkless eval` command again."
+            )
+
+    return counted()
 
 
 def write_evaluation(
@@ -73,8 +86,11 @@ def stored_samples(folder: str | Path) -> Iterator[dict[str, Any]]:
     """Every answer in the file, those of unfinished runs too."""
     path = Path(folder) / SAMPLES
     for number, sample in enumerate(Journal(path), 1):
-        if missing := _SAMPLE_FIELDS - sample.keys():
-            raise ThinklessError(f"Record {number} of {path} has no {', '.join(sorted(missing))}. Delete that line.")
+        for field, allowed in _SAMPLE_FIELDS.items():
+            value = sample.get(field, ...)
+            if not (value in allowed if isinstance(allowed, tuple) else isinstance(value, allowed)):
+                found = "nothing" if value is ... else f"{value!r:.40}"
+                raise ThinklessError(f"Record {number} of {path} has {found} for `{field}`. Mend or delete it.")
         yield sample
 
 
