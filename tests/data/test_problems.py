@@ -159,6 +159,8 @@ def test_splits_of_folders(write, tmp_path):
     for folder in (tmp_path / "plain", tmp_path / "saved"):
         assert load_problems(folder).to_list() == [{"prompt": user("train?"), "answer": "025"}]
         assert load_problems(folder, "test")[0]["prompt"] == user("test?")
+        assert load_problems(folder, prefer_split="test")[0]["prompt"] == user("test?")
+        assert load_problems(folder, prefer_split="dev")[0]["prompt"] == user("train?")
         with pytest.raises(ThinklessError, match=r"no split 'dev'.*train, test"):
             load_problems(folder, "dev")
 

@@ -26,6 +26,7 @@ def load_problems(
     split: str | None = None,
     *,
     config: str | None = None,
+    prefer_split: str | None = None,
     problem_column: str | None = None,
     answer_column: str | None = None,
     require_answer: bool = True,
@@ -38,6 +39,7 @@ def load_problems(
     no problem, or with a gold that no answer could match, are dropped and reported.
 
     Args:
+        prefer_split: Read this split if `split` is not given and the source has it.
         problem_column, answer_column: Where to look in a layout that is not known. `a.b` is field `b` of column `a`.
         require_answer: If false, every problem is kept, and `answer` is there only if the source has golds.
         check_golds: Set it to false for golds that your own verifier reads and the maths grader cannot.
@@ -45,7 +47,7 @@ def load_problems(
     """
     from datasets import Dataset
 
-    table = Table(open_source(source, split, config), problem_column)
+    table = Table(open_source(source, split, config, prefer=prefer_split), problem_column)
     read_gold = _gold_reader(table, answer_column, require_answer)
     drops, places = Drops(), []
     rows: list[dict[str, Any]] = []
