@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager, nullcontext
 import torch
 from accelerate.utils import is_peft_model
 from peft import PeftConfig
+from peft.utils.other import TrainableTokensWrapper
 from tokenizers import AddedToken
 from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
@@ -79,3 +80,10 @@ def with_trainable_tokens(config: PeftConfig, model: PreTrainedModel, tokens: Co
             indices[name] = sorted({*indices.get(name, ()), tokens.think, tokens.short})
     config.trainable_token_indices = indices or None
     return config
+
+
+def expose_head_bias(model: PreTrainedModel) -> None:
+    """TRL's chunked head reads the output layer's `bias`, which PEFT's wrapper for trainable tokens hides."""
+    head = model.get_output_embeddings()
+    if isinstance(head, TrainableTokensWrapper):
+        vars(head)["bias"] = head.original_module.bias

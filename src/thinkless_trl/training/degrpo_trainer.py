@@ -124,4 +124,5 @@ class DeGRPOTrainer(LeanGRPOTrainer):
             all_terms = stratified_terms(rewards, facts.think.bool(), facts.opening_probability)
             self._logs["advantages"].extend(all_terms.response.flatten().tolist())
             terms = torch.stack(all_terms).view(3, -1, len(inputs))[:, self.accelerator.process_index].unbind()
-        return batch | dict(zip(("control_advantages", "advantages", "row_weights"), terms, strict=True))
+        batch |= dict(zip(("control_advantages", "advantages", "row_weights"), terms, strict=True))
+        return self._with_old_logps(batch)

@@ -1,6 +1,7 @@
 """Cut an update's rows into micro-batches by tokens, evenly over the processes.
 
-Every process must make the same number of forward passes, because DDP, ZeRO-3 and TRL's metrics all communicate in them.
+Every process must make the same number of forward passes, because DDP and ZeRO-3 communicate in them, and over the same
+number of rows, because TRL gathers a metric for each row.
 """
 
 from collections.abc import Callable, Sequence
@@ -32,7 +33,7 @@ def cut_by_tokens(lengths: Sequence[int], budget: int) -> list[slice]:
 
 def deal(lengths: Sequence[int], budget: int, processes: int) -> list[list[list[int | None]]]:
     """Row numbers by process, then by micro-batch. None marks a gap, to be filled by a row of no weight."""
-    order: list[int | None] = list(sorted(range(len(lengths)), key=lambda row: -lengths[row]))
+    order: list[int | None] = [*sorted(range(len(lengths)), key=lambda row: -lengths[row])]
     order += [None] * (-len(order) % processes if order else processes)
     # Neighbours in length go to different processes, so each pass takes all of them about as long.
     cuts = cut_by_tokens([0 if row is None else lengths[row] for row in order[::processes]], budget)
@@ -46,7 +47,7 @@ def share_rows(
     gathered = gather_object([(rows, budget)])
     pool = [row for some_rows, _ in gathered for row in some_rows]
     plan = deal([length_of(row) for row in pool], max(each for _, each in gathered), accelerator.num_processes)
-    return [[pool[row] for row in batch if row is not None] or [filler] for batch in plan[accelerator.process_index]]
+    return [[filler if row is None else pool[row] for row in batch] for batch in plan[accelerator.process_index]]
 
 
 def accumulate(

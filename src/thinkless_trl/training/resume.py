@@ -28,7 +28,8 @@ def train_to_the_end(trainer: HybridTrainerMixin) -> None:
             return
         if checkpoint is None:
             raise ThinklessError(
-                f"{folder} already holds a finished run, and no checkpoint to extend it from. Choose a new `--output_dir`."
+                f"{folder} already holds a finished run, and no checkpoint to extend it from. "
+                "Choose a new `--output_dir`."
             )
         logger.warning("Extending the finished run in %s; its model is replaced when the longer run ends.", folder)
     if checkpoint is not None:

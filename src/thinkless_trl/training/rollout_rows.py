@@ -22,16 +22,20 @@ class MicroBatch(dict[str, Tensor]):
     """Inputs that are ready for the loss, as opposed to prompts that still need a rollout."""
 
 
-def trained_rows(batch: dict[str, Tensor], every_token_counts: bool) -> list[Row]:
-    """Drop answers without a gradient, and keep only the control token where the response has none.
+def trained_lengths(batch: dict[str, Tensor], every_token_counts: bool) -> Tensor:
+    """How many of each answer's tokens have a gradient: all, the control token alone, or none.
 
     `every_token_counts` says that a KL, entropy or router term gives a gradient even at zero advantage.
     """
     lengths = batch["completion_mask"].sum(1)
-    if not every_token_counts:
-        control_only = lengths.clamp(max=1) * (batch["control_advantages"] != 0)
-        lengths = torch.where(batch["advantages"] != 0, lengths, control_only)
-    return _split(batch, lengths.tolist())
+    if every_token_counts:
+        return lengths
+    control_only = lengths.clamp(max=1) * (batch["control_advantages"] != 0)
+    return torch.where(batch["advantages"] != 0, lengths, control_only)
+
+
+def trained_rows(batch: dict[str, Tensor], every_token_counts: bool) -> list[Row]:
+    return _split(batch, trained_lengths(batch, every_token_counts).tolist())
 
 
 def filler_row(batch: dict[str, Tensor]) -> Row:

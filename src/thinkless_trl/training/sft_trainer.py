@@ -18,7 +18,7 @@ from ..chat_template import adapt_chat_template, end_of_turn_id
 from ..errors import ThinklessError
 from ..modes import ControlTokens, context_length
 from .base_trainer import HybridTrainerMixin
-from .control_tokens import add_control_tokens, with_trainable_tokens
+from .control_tokens import add_control_tokens, expose_head_bias, with_trainable_tokens
 from .loading import load_model, load_tokenizer, model_path, unsaved_models
 from .micro_batches import Row, accumulate, share_rows
 from .policy_access import inference_model, opening_logits
@@ -75,6 +75,7 @@ class HybridSFTTrainer(HybridTrainerMixin, SFTTrainer):
                 "A LoRA warm-up is merged into the base weights when saved, so they cannot be sharded or quantised. "
                 "Use one GPU, DDP or ZeRO-2, without quantisation."
             )
+        expose_head_bias(self.model)
         self._stop_at_end_of_turn()
         unsaved_models.add(self.model)
         self.finish_setup(train_dataset)

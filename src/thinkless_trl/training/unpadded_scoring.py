@@ -57,8 +57,14 @@ def score_by_length(
     answer_width: int,
     budget: Callable[[int], int],
 ) -> Tensor:
-    """Log-probabilities of a whole rollout, in passes over rows of like length. `budget` takes the longest length."""
-    lengths, order = mask.sum(1).sort(descending=True, stable=True)
-    shared = accelerator.gather(lengths[None]).amax(0).tolist()
-    passes = [order[cut] for cut in cut_by_tokens(shared, budget(shared[0]))]
-    return torch.cat([scorer(input_ids[rows], mask[rows], answer_width).logps for rows in passes])[order.argsort()]
+    """Log-probabilities of a whole rollout, in passes over rows of like length. A fully masked answer is skipped.
+
+    `budget` gives the tokens of a pass from the longest row's.
+    """
+    answered = mask[:, -answer_width:].any(1)
+    lengths, order = (mask.sum(1) * answered).sort(descending=True, stable=True)
+    shared = [length for length in accelerator.gather(lengths[None]).amax(0).tolist() if length]
+    logps = torch.zeros(len(mask), answer_width, device=mask.device)
+    for cut in cut_by_tokens(shared, budget(shared[0])) if shared else []:
+        logps[order[cut]] = scorer(input_ids[order[cut]], mask[order[cut]], answer_width).logps
+    return logps

@@ -1,0 +1,56 @@
+"""Both stages at the scale of the built-in tasks, for the demo, the notebooks and the benchmarks."""
+
+from pathlib import Path
+from typing import Any
+
+from ..data.toy_model import toy_model, toy_tokenizer
+from ..data.toy_tasks import DIGIT_SUM, ToyTask
+from .degrpo_config import DeGRPOConfig
+from .sft_config import HybridSFTConfig
+from .sft_trainer import HybridSFTTrainer
+
+ON_A_CPU = {
+    "use_cpu": True,
+    "bf16": False,
+    "activation_checkpointing": False,
+    "dataloader_pin_memory": False,
+    "save_strategy": "no",
+    "report_to": "none",
+}
+
+
+def warm_up_toy(
+    folder: str | Path, task: ToyTask = DIGIT_SUM, seed: int = 0, steps: int = 1000, **settings: Any
+) -> str:
+    """Train a tiny model from scratch on the task's pairs, save it, and return its folder."""
+    defaults = {
+        "max_steps": steps,
+        "per_device_train_batch_size": 32,
+        "learning_rate": 3e-3,
+        "adam_beta2": 0.95,
+        "weight_decay": 0.1,
+        "warmup_steps": 0.03,
+        "lr_scheduler_type": "warmup_stable_decay",
+        "lr_scheduler_kwargs": {"num_decay_steps": steps // 3},
+        "logging_steps": max(1, steps // 4),
+    }
+    args = HybridSFTConfig(str(folder), seed=seed, **ON_A_CPU | defaults | settings)
+    tokenizer = toy_tokenizer()
+    pairs = task.pairs(steps * args.per_device_train_batch_size // 2, seed)
+    trainer = HybridSFTTrainer(toy_model(tokenizer, layers=2, seed=seed), args, None, pairs, processing_class=tokenizer)
+    trainer.train()
+    trainer.save_model()
+    return str(folder)
+
+
+def toy_rl_config(folder: str | Path, **settings: Any) -> DeGRPOConfig:
+    """`alpha` is far above the paper's, because these answers have tens of tokens and not thousands."""
+    defaults = {
+        "max_steps": 150,
+        "per_device_train_batch_size": 128,
+        "learning_rate": 3e-4,
+        "alpha": 1.0,
+        "max_completion_length": 128,
+        "max_short_length": 12,
+    }
+    return DeGRPOConfig(str(folder), **ON_A_CPU | defaults | settings)

@@ -1,0 +1,195 @@
+import copy
+from pathlib import Path
+
+import pytest
+import torch
+import trl
+from datasets import Dataset
+from peft import LoraConfig
+from tokenizers import AddedToken
+from transformers import AutoTokenizer
+
+from tests.training.support import PLAIN_SGD, QUIET, ascend, assert_same_update, encode, load, pairs, rl_trainer, user
+from thinkless_trl import HybridSFTConfig, HybridSFTTrainer, ThinklessError
+from thinkless_trl.data.toy_model import toy_model, toy_tokenizer
+
+CHATML = ("<|im_start|>assistant\n", "<|im_end|>")
+FAMILIES = {
+    "deepseek_r1_distill": ("<｜Assistant｜>", "<｜end▁of▁sentence｜>"),
+    "qwen2_5": CHATML,
+    "qwen3": CHATML,
+    "qwen3_thinking_2507": CHATML,
+    "smollm2": CHATML,
+}
+HISTORY = [
+    {"role": "system", "content": "Be exact."},
+    *user("one"),
+    {"role": "assistant", "content": "<think>\nold reasoning</think>\nfirst"},
+    *user("two"),
+    {"role": "assistant", "content": "<short>\nsecond"},
+    *user("three"),
+]
+
+
+def family_tokenizer(family):
+    tokenizer = toy_tokenizer()
+    markers = ["<|im_start|>", "<|im_end|>", "<｜User｜>", "<｜Assistant｜>", "<｜end▁of▁sentence｜>"]
+    tokenizer.add_tokens([AddedToken(marker, special=True) for marker in markers], special_tokens=True)
+    tokenizer.bos_token = "<pad>"
+    tokenizer.chat_template = (Path(trl.__file__).parent / "chat_templates" / f"{family}.jinja").read_text("utf-8")
+    return tokenizer
+
+
+def sft_trainer(output, dataset=None, tokenizer=None, model=None, trainer=None, **settings):
+    tokenizer = tokenizer or toy_tokenizer()
+    model = model or toy_model(tokenizer, width=32, layers=1, context=512)
+    args = HybridSFTConfig(str(output), **QUIET | {"max_steps": 1} | settings)
+    dataset = pairs() if dataset is None else dataset
+    return HybridSFTTrainer(model, args, train_dataset=dataset, processing_class=tokenizer, **trainer or {})
+
+
+def split(tokenizer, sample):
+    prompt_length = sample["labels"].count(-100)
+    assert sample["labels"][prompt_length:] == sample["input_ids"][prompt_length:]
+    return tokenizer.decode(sample["input_ids"][:prompt_length]), tokenizer.decode(sample["labels"][prompt_length:])
+
+
+@pytest.mark.parametrize("prompt", [user("three"), HISTORY], ids=["one turn", "system and history"])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_samples_and_saved_template_under_real_templates(tmp_path, family, prompt):
+    original, (turn_start, turn_end) = family_tokenizer(family), FAMILIES[family]
+    rows = [{"prompt": prompt, "think": lead + "why</think>4", "short": "4"} for lead in ("", "<think>\n")]
+    trainer = sft_trainer(tmp_path, Dataset.from_list(rows), family_tokenizer(family))
+    trainer.save_model()
+    model, saved = load(tmp_path)
+
+    bare = [m | {"content": m["content"].split("\n")[-1]} for m in prompt]
+    wanted = original.apply_chat_template(bare, add_generation_prompt=True, tokenize=False).removesuffix("<think>\n")
+    assert wanted.endswith(turn_start)
+    targets = [f"<think>\nwhy</think>4{turn_end}", f"<short>\n4{turn_end}"]
+    assert [split(saved, sample) for sample in trainer.train_dataset] == [(wanted, target) for target in targets * 2]
+    assert saved.convert_tokens_to_ids(turn_end) in model.generation_config.eos_token_id
+
+    def render(messages=prompt, opens=True, **options):
+        return saved.apply_chat_template(messages, add_generation_prompt=opens, tokenize=False, **options)
+
+    assert render() == render(enable_thinking=None) == wanted
+    assert render(enable_thinking=True) == wanted + "<think>"
+    assert render(enable_thinking=False) == wanted + "<short>"
+    for target in targets:
+        answer = {"role": "assistant", "content": target.removesuffix(turn_end)}
+        assert render([*prompt, answer], opens=False).rstrip() == wanted + target
+    assert saved.decode(saved.encode("<short>x"), skip_special_tokens=True) == "<short>x"
+
+
+def test_a_second_warm_up_keeps_the_template(hybrid_folder, tmp_path):
+    model, tokenizer = load(hybrid_folder)
+    before = tokenizer.chat_template
+    sft_trainer(tmp_path, tokenizer=tokenizer, model=model)
+    assert tokenizer.chat_template == before
+
+
+@pytest.mark.parametrize(
+    "cut", [{"per_device_train_batch_size": 16}, {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 8}]
+)
+def test_update_is_the_mean_over_all_answer_tokens(tmp_path, cut):
+    trainer = sft_trainer(tmp_path, **PLAIN_SGD, **cut)
+    trainer.save_model()
+    trainer.train()
+
+    start, _ = load(tmp_path)
+    expected, total, count = copy.deepcopy(start), 0, 0
+    for sample in trainer.train_dataset:
+        tokens = len(sample["labels"]) - sample["labels"].count(-100)
+        total += tokens * expected(torch.tensor([sample["input_ids"]]), labels=torch.tensor([sample["labels"]])).loss
+        count += tokens
+    ascend(expected, -total / count)
+    assert_same_update(trainer.model, expected, start)
+
+
+def test_clipped_samples_get_no_end_token_and_are_counted(tmp_path):
+    too_long = {"prompt": user("x" * 50), "think": "a</think>b", "short": "b"}
+    trainer = sft_trainer(tmp_path, Dataset.from_list([*pairs(3), too_long]), max_length=40)
+    trainer.train()
+    ended = [sample["labels"][-1] == trainer.processing_class.eos_token_id for sample in trainer.train_dataset]
+    assert ended == [True, True, True, True, False, True]
+    assert trainer.state.log_history[-1]["clipped_samples"] == trainer.state.log_history[-1]["dropped_pairs"] == 1
+
+
+def test_default_length_is_long_but_fits_the_context(tmp_path):
+    assert HybridSFTConfig(str(tmp_path)).max_length == 16384
+    assert sft_trainer(tmp_path).args.max_length == 512
+
+
+def test_every_batch_holds_whole_pairs(tmp_path):
+    trainer = sft_trainer(tmp_path, per_device_train_batch_size=4)
+    think = trainer.control_tokens.think
+    assert [int((batch["labels"] == think).sum()) for batch in trainer.get_train_dataloader()] == [2] * 4
+
+
+@pytest.mark.parametrize("tied", [False, True], ids=["untied", "tied"])
+@pytest.mark.parametrize("lora", [False, True], ids=["full", "lora"])
+def test_saved_model_opens_with_either_token_equally(tmp_path, lora, tied):
+    tokenizer = toy_tokenizer()
+    model = toy_model(tokenizer, width=32, layers=1, context=512)
+    if tied:
+        model.config.tie_word_embeddings = True
+        model.tie_weights()
+    peft = {"peft_config": LoraConfig(target_modules="all-linear", lora_alpha=16)} if lora else {}
+    settings = {"max_steps": 80, "learning_rate": 2e-2, "activation_checkpointing": False}
+    trainer = sft_trainer(tmp_path, pairs(4), tokenizer, model, peft, **settings)
+    trainer.train()
+    trainer.save_model()
+
+    saved, saved_tokenizer = load(tmp_path)
+    assert not (tmp_path / "adapter_config.json").exists()
+    ids = torch.tensor([encode(saved_tokenizer, "0+1")])
+    logits = saved(ids).logits[0, -1]
+    torch.testing.assert_close(logits, trainer.model.eval()(ids).logits[0, -1], atol=1e-4, rtol=1e-4)
+    both = logits.softmax(0)[saved_tokenizer.convert_tokens_to_ids(["<think>", "<short>"])]
+    assert both.tolist() == pytest.approx([0.5, 0.5], abs=0.1)
+    assert trainer.state.log_history[-1]["think_probability"] == pytest.approx(0.5, abs=0.1)
+    assert "enable_thinking" in (tmp_path / "README.md").read_text()
+
+
+def test_spare_embedding_rows_are_used_and_kept(tmp_path):
+    tokenizer = toy_tokenizer()
+    tokenizer.add_tokens("<think>")
+    model = toy_model(tokenizer, width=32, layers=1)
+    model.resize_token_embeddings(160, mean_resizing=False)
+    trainer = sft_trainer(tmp_path, tokenizer=tokenizer, model=model)
+    assert model.get_input_embeddings().num_embeddings == model.config.vocab_size == 160
+    # Beside a token that the model knows, the new one starts just as likely.
+    assert trainer.mode_balance()["think_probability"] == pytest.approx(0.5)
+
+
+def test_packing_streams_and_other_token_names_train(tmp_path):
+    for dataset, settings in [(pairs(), {"packing": True}), (pairs().to_iterable_dataset(), {})]:
+        trainer = sft_trainer(tmp_path, dataset, think_token="[long]", short_token="[brief]", **settings)
+        assert trainer.train().training_loss > 0
+        trainer.save_model()
+        forced = AutoTokenizer.from_pretrained(tmp_path).apply_chat_template(
+            user("q"), add_generation_prompt=True, enable_thinking=False, tokenize=False
+        )
+        assert forced == "<user>q<assistant>[brief]"
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        ({"prompt": "q", "think": "a</think>b"}, "lacks the column `short`"),
+        ({"prompt": "q", "think": "no marker", "short": "b"}, "Row 0's `think` has no </think>"),
+        ({"prompt": "q", "think": "a</think>b", "short": " "}, "no text in `short`"),
+        ({"prompt": "q", "think": "a</think>b", "short": "a</think>b"}, "holds a think block"),
+        ({"prompt": "q<think>\n", "think": "a</think>b", "short": "b"}, "ends in a control token"),
+    ],
+)
+def test_bad_pairs_are_named(tmp_path, row, message):
+    with pytest.raises(ThinklessError, match=message):
+        sft_trainer(tmp_path, Dataset.from_list([row]))
+
+
+def test_an_unsaved_warm_up_cannot_be_its_own_reference(tmp_path):
+    trainer = sft_trainer(tmp_path)
+    with pytest.raises(ThinklessError, match="save_model"):
+        rl_trainer(trainer.model, tmp_path, {"processing_class": trainer.processing_class}, beta=0.1)
