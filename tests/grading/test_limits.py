@@ -2,6 +2,7 @@
 
 import logging
 import multiprocessing
+import re
 import signal
 import subprocess
 import sys
@@ -10,6 +11,7 @@ import time
 import psutil
 import pytest
 
+from tests.processes import launch_two
 from thinkless_trl.grading import grade, grader, timeout_count
 from thinkless_trl.grading.limits import MEMORY_BYTES
 from thinkless_trl.grading.supervisor import Supervisor
@@ -164,21 +166,8 @@ grade(r"\boxed{e^{e^{e^{e^{e^{e}}}}}+\sqrt{10^{4000}+7}}", "7")
 
 
 @pytest.mark.slow
-def test_under_accelerate_launch(tmp_path):
-    script = tmp_path / "train.py"
-    script.write_text(
-        rf"""
-import pathlib, accelerate, psutil
-from thinkless_trl import grade_many
-state = accelerate.PartialState(cpu=True)
-assert state.num_processes == 2
-assert grade_many([r"\boxed{{x+x}}", r"\boxed{{{ENDLESS}}}", r"\boxed{{x+2x-x}}"], ["2x"] * 3) == [True, False, True]
-(worker,) = psutil.Process().children()
-pathlib.Path(r"{tmp_path}", f"{{worker.pid}}.worker").touch()
-"""
-    )
-    launch = "-m accelerate.commands.launch --multi_gpu --num_processes 2 --main_process_ip 127.0.0.1"
-    subprocess.run([sys.executable, *launch.split(), "--main_process_port", "29611", script], check=True, timeout=300)
-    workers = [int(path.stem) for path in tmp_path.glob("*.worker")]
-    assert len(workers) == 2
+def test_under_accelerate_launch():
+    output = launch_two("tests.grading.launched", ENDLESS)
+    workers = [int(pid) for pid in re.findall(r"worker (\d+)", output)]
+    assert len(set(workers)) == 2
     assert not any(map(psutil.pid_exists, workers))

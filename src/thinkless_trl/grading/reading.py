@@ -39,7 +39,9 @@ _MATRIX = re.compile(
     r"(?P<body>.*)\\end\{(?P=kind)\}[)\]]?(?P<transposed>\^\{(?:T|\\top)\})?"
 )
 _CHOICE = re.compile(
-    r"(?:\(([A-H])\)|([A-H])[).:])[.:]? ?(?!.*\b[A-H][).:])(?![A-H]$|[+/^]|-[a-zA-Z]|\\cdot|or\b|and\b)(.+)"
+    r"(?:\(([A-H])\)|([A-H])[).:])[.:]? ?"
+    r"(?!.*\b[A-H][).:]|[A-H]$|[+/^]|-[a-zA-Z]|\\cdot)"  # No second letter, and no formula such as (A)/2.
+    r"(.+)"
 )
 _LETTER = re.compile(r"(?i:option |choice )?(?:\(([A-Z])\)|([A-Z])\)?)")
 _IN_BASE = re.compile(

@@ -9,6 +9,8 @@ from .words import rewrite_phrases
 
 FUNCTIONS = "arcsin arccos arctan arccot sinh cosh tanh sin cos tan cot sec csc log ln exp"
 GREEK = "alpha beta gamma delta epsilon zeta eta theta kappa lambda mu nu xi rho sigma tau phi chi psi omega ell"
+# Known without their backslash too. Short Greek names are not: `xi` is x times i.
+_BARE_COMMANDS = ["sqrt", "pi", *FUNCTIONS.split(), *(name for name in GREEK.split() if len(name) > 3)]
 
 _SYNONYMS = {
     "": r"$ \( \) \[ \] \! \left \right \middle \big \Big \bigg \Bigg \bigl \bigr \Bigl \Bigr \biggl \biggr \Biggl"
@@ -76,11 +78,13 @@ _BEFORE_TOKENS = [
     (r"\{([,:])\}", r"\1"),
     (r"\\not ?=|(?<= )!=", r"\\ne "),
     (r"\+/-", r"\\pm "),
+    (r"(?<=\d)e (?=[-+] \d)", r"\\cdot e"),
     (r"^\\(?:Rightarrow|implies)\b|\\\\$", ""),
     (r"(\\(?:mathbf|mathrm|boldsymbol)) (\w)", r"\1{\2}"),
 ]
 _AFTER_FONTS = [
-    (rf"(?<![\\a-zA-Z])({'|'.join(f'{FUNCTIONS} {GREEK} sqrt pi'.split())})(?![a-zA-Z])", r"\\\1"),
+    (r"(?<![\\a-zA-Z])sec\b(?! *(?:[\d(\\]|[a-z]\b|\^ *\{?\d\}? *[(\\a-z]))", "second"),
+    (rf"(?<![\\a-zA-Z])({'|'.join(_BARE_COMMANDS)})(?![a-zA-Z])", r"\\\1"),
     (r"\\(?:hat|vec) ?(?:\{ *([ijk]) *\}|([ijk])\b)", r" \1\2"),
     (r"\s+", " "),
     (r"\{([^{}]+)\\over\b([^{}]+)\}|^([^{}]+)\\over\b([^{}]+)$", r"\\frac{\1\3}{\2\4}"),
@@ -92,7 +96,8 @@ _LAST = [
     (r" +", " "),
     (r"(?<![\w})\]%.!,]) |(?<=,) (?!\d)| (?![^\W_])", ""),
     (r"(?:\{\})?(?:\^\{\\circ\}|\\circ\b)|(?<=\d)\^\{o\}", "°"),
-    (r"(?<=\d) ?(?:\^\{(?:st|nd|rd|th)\}|(?:st|nd|rd|th)\b)", ""),
+    (r"(?<=\d)\^\{(?:st|nd|rd|th)\}", ""),
+    (r"(?<![^ =,])(\d*1(?= ?st)|\d*2(?= ?nd)|\d*3(?= ?rd)|\d+(?= ?th)) ?[a-z]{2}(?![^ ,.])", r"\1"),
     (r"(?<![\d.])[1-9]\d{0,2}(?: \d{3})+(?![\d/])|\.(?:\d{3} )+\d{1,3}\b", lambda match: match[0].replace(" ", "")),
     (r"(?<![a-zA-Z])C_\{(\w+)\}\^\{(\w+)\}", r"\\binom{\1}{\2}"),
     (r"(?<!\.)[.,;]$", ""),

@@ -14,7 +14,8 @@ _SPELLINGS = """
     | millisecond ms | second sec | minute min | hour hr | day | week | month | year yr
     | dollar usd \\$ | cent | euro € | yuan yen ¥ 元 | rupee ₹ | percent % | degree deg ° 度 | radian rad
     | celsius | fahrenheit | kelvin | newton | joule | watt | volt | hertz hz | mole mol | calorie cal
-    | ohm \\Omega | ampere amp | ev | pascal pa | micrometer micron | kwh | kw | kj | kpa | rpm | megabyte | gigabyte gb | piece pcs
+    | ohm \\Omega | ampere amp | ev | pascal pa | micrometer micron
+    | kwh | kw | kj | kpa | rpm | megabyte | gigabyte gb | piece pcs
 """
 _DIRECTIONS = {"north", "south", "east", "west", "up", "down", "clockwise", "counterclockwise"} | {
     "increase", "decrease", "profit", "loss", "before", "after",
@@ -133,6 +134,8 @@ def _opens_unit(piece: re.Match[str]) -> bool:
         return word in _NAMES and not _TRIGONOMETRY.search(before)
     if before.endswith(("-", "+", "/", "\\cdot ", "^")) or word in ("squared", "cubed", "pa", "ev"):
         return False
+    if word.isascii() and not before.endswith((" ", "(")) and re.search(r"(?<![\\a-zA-Z])[a-zA-Z]", before):
+        return False  # x + 2mg
     if before.endswith(" ") and re.match("of (?:the|an?) |[a-zA-Z]-[a-z]{4}", word + after):
         return True
     is_known = _name(word) or word.lower() in _COMPOUNDS or word.lower() in _POWERS or (word, after[:2]) == ("m", "/s")
