@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test test-slow lint
+.PHONY: install demo test test-slow lint train bench findings
 
 install: .venv/installed
 
@@ -28,3 +28,23 @@ lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# Stage 2 on one node, with a vLLM server on its own GPUs.
+CONFIG ?= configs/rl/paper.yaml
+ACCELERATE ?= configs/accelerate/ddp.yaml
+SERVER_GPUS ?= 0,1
+TRAIN_GPUS ?= 2,3
+
+.venv/bin/vllm: | .venv/installed
+	$(BIN)/pip install -q -e ".[vllm,deepspeed]"
+
+train: .venv/bin/vllm
+	PATH="$(CURDIR)/$(BIN):$$PATH" exec thinkless launch --config $(CONFIG) --accelerate_config $(ACCELERATE) \
+		--server_gpus $(SERVER_GPUS) --train_gpus $(TRAIN_GPUS) $(ARGS)
+
+bench: install
+	$(BIN)/python -m benchmarks.step
+	$(BIN)/python -m benchmarks.time_to_reward
+
+findings: install
+	$(BIN)/python -m benchmarks.findings

@@ -1,7 +1,9 @@
 import os
+import sys
 
 # Before any library reads them.
 os.environ |= {"HF_HUB_DISABLE_TELEMETRY": "1", "OMP_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
+os.environ |= {"DS_ACCELERATOR": "cpu", "GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {}
 
 from pathlib import Path
 

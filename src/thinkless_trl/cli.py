@@ -13,6 +13,7 @@ COMMANDS = {
     "pairs": "build stage 1's pairs of long and short answers",
     "sft": "stage 1: teach both styles by paired distillation",
     "rl": "stage 2: teach the choice with DeGRPO",
+    "launch": "stage 2 on one node: start a vLLM server, train, and stop the server",
     "eval": "score a model on benchmarks, in each mode",
     "dial": "pick the threshold on P(think) for a tolerance or a token budget",
     "report": "turn run and evaluation folders into one page",

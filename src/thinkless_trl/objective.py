@@ -1,7 +1,7 @@
 """Eq. 1, eq. 4 and the stratified estimator as weights on plain tensors.
 
 TRL's `grpo` loss is a mean over each answer's T + 1 tokens, which is eq. 1. It takes an advantage for every token, and
-its clipped term is linear in a positive factor on the advantage. So eq. 4 needs only other advantages, not another loss.
+its clipped term is linear in a positive factor on the advantage. So eq. 4 needs only other advantages.
 """
 
 from typing import NamedTuple
@@ -9,7 +9,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-WRONG = -1.0
+# So that a mode which is out of favour keeps learning, and can win its problems back.
+_LEAST_RESPONSE_WEIGHT = 0.5
 
 
 def token_advantages(control: Tensor, response: Tensor, mask: Tensor, alpha: float) -> Tensor:
@@ -39,20 +40,24 @@ class StratifiedTerms(NamedTuple):
 def stratified_terms(rewards: Tensor, thinks: Tensor, opening_probability: Tensor) -> StratifiedTerms:
     """Weigh answers whose modes were forced. All three arguments are (prompts, answers).
 
-    `opening_probability` is the policy's probability of the answer's own control token. A NaN reward is left out.
-    """
-    group_size = rewards.shape[1]
-    scored = ~rewards.isnan()
-    peers = (thinks[:, :, None] == thinks[:, None, :]) & scored[:, None, :]
-    count = peers.sum(2).clamp(min=1)
-    # Subtracting before summing leaves exactly zero where a mode's answers agree, so that they can be skipped.
-    lead = torch.where(peers, rewards[:, :, None] - rewards[:, None, :], 0.0).sum(2)
-    response = torch.where(scored, lead / (count - 1).clamp(min=1), 0.0)
-    value = rewards - lead / count
+    With Q a mode's mean reward and p the policy's probability of its control token, a prompt's objective becomes
 
-    # One answer carries its mode's control term, so the others need no forward pass for it.
+        alpha * (Q_better - Q_worse) * p_better  +  sum_c max(p_c, 1/2) / (n_c - 1) * sum_i (r_i - Q_c) * mean_t log pi
+
+    `opening_probability` is p for the answer's own mode. A NaN reward is left out.
+    """
+    scored = ~rewards.isnan()
+    same_mode = thinks[:, :, None] == thinks[:, None, :]
+    peers, rivals = same_mode & scored[:, None, :], ~same_mode & scored[:, None, :]
+    count = peers.sum(2).clamp(min=1)
+    # Subtracting before summing leaves exactly zero where answers agree, so that they can be skipped.
+    gaps = (rewards[:, :, None] - rewards[:, None, :]).nan_to_num()
+    response = (gaps * peers).sum(2) / (count - 1).clamp(min=1)
+    lead_over_rivals = (gaps * rivals).sum(2) / rivals.sum(2).clamp(min=1)
+    mode_lead = (lead_over_rivals[:, None, :] * peers).sum(2) / count
+
+    # The better mode's first answer carries the control term, so the others need no pass for it.
     carrier = scored & ~peers.tril(-1).any(2)
-    both_scored = carrier.sum(1, keepdim=True) == 2
-    floor = value.nan_to_num(WRONG).amin(1, keepdim=True).clamp(max=WRONG)
-    control = torch.where(carrier & both_scored, count * (value - floor), 0.0)
-    return StratifiedTerms(control, response, group_size * opening_probability / count)
+    attention = opening_probability.clamp(min=_LEAST_RESPONSE_WEIGHT)
+    control = carrier * mode_lead.clamp(min=0) * count * opening_probability / attention
+    return StratifiedTerms(control, response, rewards.shape[1] * attention / count)

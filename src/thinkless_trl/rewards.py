@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Any
 from .errors import ThinklessError
 from .grading import grade_many
 from .modes import SHORT, THINK, ControlTokens, answer_text
-from .objective import WRONG
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 Verifier = Callable[[str, Any], bool]
 DEFAULT_GAMMA = 0.5
+WRONG = -1.0
 
 
 def check_gamma(gamma: float) -> None:

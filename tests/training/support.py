@@ -118,6 +118,29 @@ def paper_objective(
     return torch.stack(terms).mean()
 
 
+def stratified_objective(model, groups, ref=None, alpha=0.001, temperature=1.0, beta=0.0):
+    terms = []
+    for prompt, answers in groups:
+        modes = {}
+        for answer, reward in answers:
+            modes.setdefault(answer[0], []).append((answer, reward))
+        assert len(modes) == 2
+        values = {token: sum(reward for _, reward in each) / len(each) for token, each in modes.items()}
+        term = 0
+        for token, in_mode in modes.items():
+            chance = answer_logps(model, prompt, [token], temperature)[0][0].exp()
+            weight = max(chance.item(), 0.5)
+            term += alpha * chance * (values[token] - min(values.values()))
+            for answer, reward in in_mode:
+                logp = answer_logps(model, prompt, answer, temperature)[0]
+                term += weight / (len(in_mode) - 1) * (reward - values[token]) * logp[1:].mean()
+                if beta:
+                    gap = answer_logps(ref, prompt, answer, temperature)[0].detach() - logp
+                    term -= beta * weight / len(in_mode) * ((logp - logp.detach()).exp() * (gap.exp() - gap - 1)).mean()
+        terms.append(term)
+    return torch.stack(terms).mean()
+
+
 def ascend(model, objective, learning_rate=1.0):
     objective.backward()
     with torch.no_grad():

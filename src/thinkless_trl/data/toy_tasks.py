@@ -85,7 +85,7 @@ DIGIT_SUM = ToyTask(
     digits=(1, 2, 3, 4, 5),
     levels={"easy": Level((1, 2, 2, 2)), "medium": Level((3, 4)), "hard": Level((7, 8))},
     warm_up_mix=("easy", "easy", "medium", "hard"),
-    mix=("easy", "medium", "hard"),
+    mix=("easy", "easy", "medium", "hard"),
 )
 
 # The product's remainder by 7. Reasoning can only guess between two values for a smudged digit, and among six for an

@@ -1,5 +1,6 @@
 """Settings and defaults that both stages share."""
 
+import os
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -15,6 +16,14 @@ else:
     TrainingArguments = object
 
 
+class UnsetInt(int):
+    """A default, told apart from the same number given by the user."""
+
+
+class UnsetFloat(float):
+    """A default, told apart from the same number given by the user."""
+
+
 def setting(default: Any, help: str, **metadata: Any) -> Any:
     return field(default=default, metadata={"help": help, **metadata})
 
@@ -27,6 +36,10 @@ class HybridConfig(TrainingArguments):
         None,
         "Padded tokens in one forward pass. By default, `per_device_train_batch_size` times the step's longest row.",
     )
+    update_batch_size: int | None = setting(
+        None, "Rows in one update, over all processes. It sets `gradient_accumulation_steps`, unless that is given."
+    )
+    gradient_accumulation_steps: int = setting(UnsetInt(1), "Batches on each process that make up one update.")
     bf16: bool | None = setting(None, "Mixed precision in bf16. By default on where a GPU supports it.")
     ddp_timeout: int = setting(6 * 3600, "Seconds that processes wait for each other; a long rollout takes hours.")
 
@@ -35,8 +48,21 @@ class HybridConfig(TrainingArguments):
             self.bf16 = not (self.fp16 or self.use_cpu) and is_torch_bf16_gpu_available()
         if self.think_token == self.short_token or not (self.think_token and self.short_token):
             raise ThinklessError("`think_token` and `short_token` must be two different tokens.")
-        self.require_positive("max_tokens_per_micro_batch")
+        self.require_positive("max_tokens_per_micro_batch", "update_batch_size", "per_device_train_batch_size")
+        if isinstance(self.gradient_accumulation_steps, UnsetInt):
+            self.gradient_accumulation_steps = self._accumulation_for(self.update_batch_size)
         super().__post_init__()
+
+    def _accumulation_for(self, rows: int | None) -> int:
+        # DeepSpeed reads the result before `world_size` is known, so the launcher's variable is used.
+        processes = int(os.environ.get("WORLD_SIZE", "1"))
+        at_once = processes * self.per_device_train_batch_size
+        if rows and rows % at_once:
+            raise ThinklessError(
+                f"`update_batch_size` ({rows}) is not a multiple of {processes} processes x "
+                f"`per_device_train_batch_size` ({self.per_device_train_batch_size}). Change one of the three."
+            )
+        return rows // at_once if rows else 1
 
     def require_positive(self, *names: str) -> None:
         for name in names:

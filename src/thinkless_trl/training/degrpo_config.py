@@ -7,7 +7,7 @@ from trl import GRPOConfig
 
 from ..errors import ThinklessError
 from ..rewards import DEFAULT_GAMMA, check_gamma
-from .base_config import HybridConfig, setting
+from .base_config import HybridConfig, UnsetFloat, setting
 
 ANSWERS_PER_MODE = 2
 
@@ -43,10 +43,6 @@ _REQUIRED: dict[str, tuple[tuple[Any, ...], str]] = {
 }
 
 
-class _Unset(float):
-    """Tells a default apart from the same number given by the user."""
-
-
 @dataclass
 class DeGRPOConfig(HybridConfig, GRPOConfig):
     """`GRPOConfig` for Decoupled GRPO. With the defaults, the gradient is the paper's eq. 4."""
@@ -54,7 +50,9 @@ class DeGRPOConfig(HybridConfig, GRPOConfig):
     alpha: float = setting(
         0.001, "Weight of the control token (eq. 4). The default suits answers of thousands of tokens."
     )
-    gamma: float = setting(_Unset(DEFAULT_GAMMA), "What a right <think> answer gives up against a right <short> one.")
+    gamma: float = setting(
+        UnsetFloat(DEFAULT_GAMMA), "What a right <think> answer gives up against a right <short> one."
+    )
     decoupled: bool = setting(True, "False trains plain GRPO (eq. 1), for comparison.")
     mode_sampling: str = setting(
         "policy",
@@ -105,4 +103,4 @@ class DeGRPOConfig(HybridConfig, GRPOConfig):
 
     @property
     def gamma_is_set(self) -> bool:
-        return not isinstance(self.gamma, _Unset)
+        return not isinstance(self.gamma, UnsetFloat)

@@ -9,11 +9,11 @@ from typing import Any
 
 from datasets import Dataset
 from transformers import PreTrainedTokenizerBase
-from trl import ModelConfig, TrlParser, get_peft_config, get_quantization_config
+from trl import ModelConfig, get_peft_config, get_quantization_config
 
+from ..arguments import parse_flags
 from ..data.problems import drop_long_prompts, load_problems
 from ..errors import ThinklessError
-from ..recipes import with_recipe_path
 from ..rewards import Verifier
 from . import run_record
 from .base_config import HybridConfig, setting
@@ -57,7 +57,9 @@ class ProblemArguments(DataArguments):
     def problem_reader(self, tokenizer: PreTrainedTokenizerBase) -> Reader:
         def read(source: str, split: str | None, config: str | None) -> Dataset:
             columns = {"problem_column": self.problem_column, "answer_column": self.answer_column}
-            problems = load_problems(source, split, config=config, check_golds=not self.verifier, **columns)
+            problems = load_problems(
+                source, split, config=config, check_golds=not self.verifier, prefer_split="train", **columns
+            )
             return drop_long_prompts(problems, tokenizer, self.max_prompt_length)
 
         return read
@@ -65,12 +67,8 @@ class ProblemArguments(DataArguments):
 
 def parse(command: str, data_type: type, config_type: type, argv: list[str]) -> tuple[Any, Any, dict[str, Any]]:
     """The data arguments, the config, and the trainer's arguments that describe the model."""
-    parser = TrlParser((data_type, config_type, ModelConfig), prog=f"thinkless {command}", allow_abbrev=False)
-    parser.set_defaults(lora_target_modules="all-linear")
-    try:
-        data, args, model = parser.parse_args_and_config(with_recipe_path(argv))
-    except ValueError as error:
-        raise ThinklessError(str(error)) from error
+    data, args, model = parse_flags(command, argv, data_type, config_type, ModelConfig)
+    model.lora_target_modules = model.lora_target_modules or "all-linear"
     for flag, value in (("model_name_or_path", model.model_name_or_path), ("dataset_name", data.dataset_name)):
         if not value:
             raise ThinklessError(f"`--{flag}` is missing. Give it as a flag or in the `--config` file.")

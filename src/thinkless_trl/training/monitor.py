@@ -9,8 +9,7 @@ from torch import Tensor
 
 from ..grading import timeout_count
 from ..modes import MODES
-from ..objective import WRONG
-from ..rewards import ThinklessReward
+from ..rewards import WRONG, ThinklessReward
 from .guards import TruncationGuard
 from .rollout_metrics import RolloutFacts, rollout_metrics, sampling_gap_metrics, weighted_mean
 from .vllm_server import check_same_policy

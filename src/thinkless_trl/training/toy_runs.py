@@ -3,9 +3,12 @@
 from pathlib import Path
 from typing import Any
 
+from transformers import PrinterCallback, ProgressCallback, Trainer
+
 from ..data.toy_model import toy_model, toy_tokenizer
 from ..data.toy_tasks import DIGIT_SUM, ToyTask
 from .degrpo_config import DeGRPOConfig
+from .degrpo_trainer import DeGRPOTrainer
 from .sft_config import HybridSFTConfig
 from .sft_trainer import HybridSFTTrainer
 
@@ -32,25 +35,50 @@ def warm_up_toy(
         "warmup_steps": 0.03,
         "lr_scheduler_type": "warmup_stable_decay",
         "lr_scheduler_kwargs": {"num_decay_steps": steps // 3},
-        "logging_steps": max(1, steps // 4),
+        "logging_steps": 10,
     }
     args = HybridSFTConfig(str(folder), seed=seed, **ON_A_CPU | defaults | settings)
     tokenizer = toy_tokenizer()
     pairs = task.pairs(steps * args.per_device_train_batch_size // 2, seed)
     trainer = HybridSFTTrainer(toy_model(tokenizer, layers=2, seed=seed), args, None, pairs, processing_class=tokenizer)
-    trainer.train()
-    trainer.save_model()
-    return str(folder)
+    return train_and_save(trainer)
 
 
 def toy_rl_config(folder: str | Path, **settings: Any) -> DeGRPOConfig:
     """`alpha` is far above the paper's, because these answers have tens of tokens and not thousands."""
     defaults = {
-        "max_steps": 150,
+        "mode_sampling": "stratified",
+        "max_steps": 480,
         "per_device_train_batch_size": 128,
-        "learning_rate": 3e-4,
-        "alpha": 1.0,
+        "steps_per_generation": 4,
+        "num_iterations": 2,
+        "learning_rate": 4e-4,
+        "alpha": 1.5,
         "max_completion_length": 128,
         "max_short_length": 12,
     }
     return DeGRPOConfig(str(folder), **ON_A_CPU | defaults | settings)
+
+
+def train_toy(warm: str, folder: str | Path, task: ToyTask = DIGIT_SUM, **settings: Any) -> str:
+    """Run DeGRPO on the task from a warmed-up folder, save the model, and return its folder."""
+    args = toy_rl_config(folder, **settings)
+    return train_and_save(DeGRPOTrainer(warm, args=args, train_dataset=task.problems(4096, args.seed)))
+
+
+class _BarOnly(ProgressCallback):
+    """Shows a few figures beside the bar, where the usual callback prints every log."""
+
+    def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **kwargs: Any) -> None:
+        shown = {name: f"{logs[name]:.2f}" for name in ("mean_token_accuracy", "reward", "think_share") if name in logs}
+        if shown and self.training_bar is not None:
+            self.training_bar.set_postfix(shown, refresh=False)
+
+
+def train_and_save(trainer: Trainer) -> str:
+    trainer.remove_callback(PrinterCallback)
+    if trainer.pop_callback(ProgressCallback):
+        trainer.add_callback(_BarOnly)
+    trainer.train()
+    trainer.save_model()
+    return trainer.args.output_dir

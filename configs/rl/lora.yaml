@@ -1,0 +1,31 @@
+# RL on one 80 GB GPU, with vLLM beside the trainer: `thinkless rl --config rl/lora.yaml`.
+# Departs from the paper: LoRA with ten times the learning rate, 32 prompts a rollout, a third of the context, capped
+# <short> answers, stratified sampling, and no KL term or entropy bonus.
+model_name_or_path: runs/warm-lora
+dataset_name: deepscaler
+output_dir: runs/hybrid-lora
+
+use_peft: true
+lora_r: 32
+lora_alpha: 64
+mode_sampling: stratified
+alpha: 0.001
+gamma: 0.5
+temperature: 0.6
+max_prompt_length: 1024
+max_completion_length: 8192
+max_short_length: 2048
+
+num_generations: 8
+update_batch_size: 256
+per_device_train_batch_size: 1
+max_steps: 600
+learning_rate: 1.0e-5
+lr_scheduler_type: constant
+
+use_vllm: true
+vllm_mode: colocate
+vllm_gpu_memory_utilization: 0.5
+vllm_max_model_length: 9216
+save_steps: 20
+save_total_limit: 3

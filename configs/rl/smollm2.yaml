@@ -1,0 +1,22 @@
+# DeGRPO for the model from sft/smollm2.yaml, on a CPU.
+# Departs from the paper: answers have tens of tokens, so `alpha` is far larger; sampling is stratified; the batch is
+# small; there is no KL term or entropy bonus.
+model_name_or_path: runs/words/warm
+dataset_name: runs/words/train.jsonl
+output_dir: runs/words/hybrid
+
+mode_sampling: stratified
+alpha: 0.5
+gamma: 0.5
+temperature: 0.6
+max_completion_length: 96
+max_short_length: 12
+
+num_generations: 4
+per_device_train_batch_size: 32
+max_steps: 60
+learning_rate: 2.0e-5
+
+activation_checkpointing: false
+save_steps: 20
+save_total_limit: 1

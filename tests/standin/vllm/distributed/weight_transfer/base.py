@@ -1,0 +1,4 @@
+from collections import namedtuple
+
+ParamMeta = namedtuple("ParamMeta", "name dtype shape")
+WeightSource = object

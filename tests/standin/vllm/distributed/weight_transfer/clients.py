@@ -1,0 +1,2 @@
+def HTTPVLLMWeightSyncClient(base_url, timeout):
+    return base_url

@@ -1,0 +1,117 @@
+"""Run in each of two CPU processes: `python -m tests.training.cpu_cluster BACKEND MODEL OUTPUT`.
+
+Trains every case in turn under one backend, because starting processes costs more than the training.
+"""
+
+import json
+import os
+import sys
+from pathlib import Path
+
+import torch
+from accelerate import PartialState
+from accelerate.utils import DistributedType
+from peft import LoraConfig
+
+from tests.training.support import PLAIN_SGD, QUIET, encode, pairs, problems, rl_trainer, scripted_rollout
+from thinkless_trl import HybridSFTConfig, HybridSFTTrainer
+
+# The first half of the rows goes to the first process.
+RL_CASES = {
+    "four groups": (None, {"alpha": 0.5}),
+    "one process all short": (["1+0", "7"], {"alpha": 0.5}),
+    "group spans processes": (["1+0"], {"beta": 0.3, "entropy_coef": 0.2, "max_steps": 2, "learning_rate": 0.1}),
+    "two iterations": (None, {"num_iterations": 2, "max_steps": 2, "learning_rate": 0.05}),
+}
+
+
+def train_rl(case, model, output, processes, **backend):
+    questions, settings = RL_CASES[case]
+    dataset = problems(questions) if questions else problems()
+    rows, accumulation = 4 * len(dataset) // processes, 2 if case == "two iterations" else 1
+    cut = {"per_device_train_batch_size": rows // accumulation, "gradient_accumulation_steps": accumulation}
+    given = {"rollout_func": scripted_rollout, "train_dataset": dataset}
+    return finish(
+        rl_trainer(model, output, given, max_tokens_per_micro_batch=60, **PLAIN_SGD | settings | cut | backend)
+    )
+
+
+def train_sft(model, output, processes, lora=False, **backend):
+    cut = {"per_device_train_batch_size": 8 // processes, "gradient_accumulation_steps": 2, "max_steps": 1}
+    args = HybridSFTConfig(str(output), short_token="<brief>", **QUIET | PLAIN_SGD | cut | backend)
+    peft_config = LoraConfig(target_modules="all-linear") if lora else None
+    return finish(HybridSFTTrainer(model, args, train_dataset=pairs(), peft_config=peft_config))
+
+
+def train_on_own_samples(model, output, questions=("1+0", "7", "22+9"), **settings):
+    """Records every process's answers, so that the test can work the update out for itself."""
+    seen = []
+
+    def reward(prompts, completion_ids, **_):
+        rewards = [len(ids) % 3 - 1.0 + row % 2 for row, ids in enumerate(completion_ids)]
+        seen.extend(zip([prompt[0]["content"] for prompt in prompts], completion_ids, rewards, strict=True))
+        return rewards
+
+    given = {"reward_funcs": reward, "train_dataset": problems(questions)}
+    trainer = finish(
+        rl_trainer(
+            model, output, given, per_device_train_batch_size=2 * len(questions), alpha=0.5, **PLAIN_SGD | settings
+        )
+    )
+    Path(output, f"answers-{trainer.accelerator.process_index}.json").write_text(json.dumps(seen))
+
+
+def recorded_groups(folder, tokenizer):
+    rows = [row for process in (0, 1) for row in json.loads((folder / f"answers-{process}.json").read_text())]
+    groups = [rows[start : start + 4] for start in range(0, len(rows), 4)]
+    return [(encode(tokenizer, group[0][0]), [(ids, reward) for _, ids, reward in group]) for group in groups]
+
+
+def finish(trainer):
+    trainer.train()
+    trainer.save_model()
+    return trainer
+
+
+def backend_settings(backend):
+    if backend == "ddp":
+        return {"use_cpu": True}
+    import deepspeed
+
+    os.environ["ACCELERATE_TORCH_DEVICE"] = "cpu"
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    PartialState._prepare_backend = lambda *_, **__: ("gloo", DistributedType.MULTI_CPU)
+    config = {
+        "zero_optimization": {"stage": int(backend[-1]), "stage3_param_persistence_threshold": 0},
+        "zero_allow_untested_optimizer": True,
+        "gradient_clipping": 0.0,
+    }
+    automatic = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
+    return {"deepspeed": config | dict.fromkeys(automatic, "auto")}
+
+
+def main(backend, model, output):
+    for case in RL_CASES:
+        trainer = train_rl(case, model, Path(output, case), 2, **backend_settings(backend))
+        assert trainer.accelerator.num_processes == 2
+        assert trainer.is_deepspeed_enabled == (backend != "ddp")
+    train_sft(model, Path(output, "sft"), 2, **backend_settings(backend))
+    if backend != "zero3":
+        train_sft(model, Path(output, "sft lora"), 2, lora=True, **backend_settings(backend))
+    train_on_own_samples(model, Path(output, "policy"), **backend_settings(backend))
+    # Left sharded while generating, the processes must stay in step although their answers differ in length.
+    stratified = {"mode_sampling": "stratified", "ds3_gather_for_generation": False}
+    train_on_own_samples(model, Path(output, "stratified"), **stratified, **backend_settings(backend))
+
+    for name, steps in (("unbroken", [4]), ("resumed", [2, 4])):
+        for max_steps in steps:
+            settings = {"max_steps": max_steps, "save_strategy": "steps", "save_steps": 2, "learning_rate": 1e-3}
+            settings |= {"per_device_train_batch_size": 4, "lr_scheduler_type": "constant", "beta": 0.1}
+            trainer = rl_trainer(model, Path(output, name), **settings, **backend_settings(backend))
+            trainer.train(resume_from_checkpoint=max_steps != steps[0])
+        trainer.save_model()
+    torch.distributed.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
