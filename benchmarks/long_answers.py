@@ -1,4 +1,4 @@
-"""Peak memory of one update on a long answer, with a 152K vocabulary on a thin model: python -m benchmarks.long_answers"""
+"""Peak memory of one update on a long answer, with a 152K vocabulary: python -m benchmarks.long_answers"""
 
 import warnings
 

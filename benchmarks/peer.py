@@ -1,4 +1,4 @@
-"""The peer: what a user would write without this package. Stock `GRPOTrainer`, with eq. 4's weights on its advantages."""
+"""What a user would write without this package: stock `GRPOTrainer`, with eq. 4's weights on its advantages."""
 
 from trl import GRPOConfig, GRPOTrainer
 

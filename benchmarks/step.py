@@ -20,7 +20,7 @@ from benchmarks.toy import WORK, one_quiet_thread, silence
 from thinkless_trl import DeGRPOConfig, DeGRPOTrainer
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
-# Median tokens in DeepSeek-R1's and instruction models' answers to GSM8K and MATH problems, and the spread of their logs.
+# Median tokens in DeepSeek-R1's and instruction models' answers to GSM8K and MATH, and their logs' spread.
 PROMPT, THINK, SHORT, SPREAD = 70, 1100, 190, 0.7
 # Rows, what lengths are divided by, and the micro-batch sizes that each side may choose from.
 CASES = {"tiny": (128, 4, (1, 2, 8, 32)), "smollm2": (64, 32, (2, 8))}

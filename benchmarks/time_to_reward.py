@@ -17,7 +17,7 @@ from thinkless_trl import DeGRPOTrainer, ThinklessReward
 from thinkless_trl.training.toy_runs import ON_A_CPU, toy_rl_config
 
 TUNING_SEEDS, SEEDS = (1, 2), (3, 4, 5)
-# Both lie well above the reward of always thinking (0.5 and -0.2), so only a model that has learned to choose gets there.
+# Both lie well above the reward of always thinking (0.5 and -0.2), so only a model that chooses gets there.
 TARGETS = {"sum": 0.68, "product": -0.14}
 
 # `updates` are made from one rollout, each on `prompts` prompts, and `iterations` times over.

@@ -1,4 +1,4 @@
-"""The warm-up beside a plain `SFTTrainer` on the same samples, and the commands' `--help`: python -m benchmarks.warm_up"""
+"""The warm-up beside a plain `SFTTrainer` on the same samples, and `--help`: python -m benchmarks.warm_up"""
 
 import subprocess
 import sys

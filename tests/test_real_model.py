@@ -19,13 +19,15 @@ def test_smollm2_through_both_stages(shared_data, tmp_path):
         f"--output_file {tmp_path}/pairs.jsonl"
     )
     run(
-        f"thinkless_trl.sft --model_name_or_path HuggingFaceTB/SmolLM2-135M-Instruct --dataset_name {tmp_path}/pairs.jsonl "
+        f"thinkless_trl.sft --model_name_or_path HuggingFaceTB/SmolLM2-135M-Instruct "
+        f"--dataset_name {tmp_path}/pairs.jsonl "
         f"--output_dir {tmp_path}/warm --max_steps 24 --per_device_train_batch_size 2 --max_length 128 "
         "--learning_rate 3e-4 --activation_checkpointing false --disable_tqdm true --save_strategy no"
     )
     # Answers are cut short to save time, so the guard against that is lifted.
     run(
-        f"accelerate.commands.launch -m thinkless_trl.rl --model_name_or_path {tmp_path}/warm --output_dir {tmp_path}/hybrid "
+        f"accelerate.commands.launch -m thinkless_trl.rl --model_name_or_path {tmp_path}/warm "
+        f"--output_dir {tmp_path}/hybrid "
         f"--dataset_name {shared_data}/train/gsm8k_train.jsonl --max_steps 3 --max_completion_length 48 "
         "--max_think_truncation 1 --temperature 0.6 --disable_tqdm true --save_strategy no"
     )

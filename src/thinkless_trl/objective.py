@@ -6,7 +6,6 @@ its clipped term is linear in a positive factor on the advantage. So eq. 4 needs
 
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 # So that a mode which is out of favour keeps learning, and can win its problems back.

@@ -84,9 +84,9 @@ def backend_settings(backend):
     config = {
         "zero_optimization": {"stage": int(backend[-1]), "stage3_param_persistence_threshold": 0},
         "zero_allow_untested_optimizer": True,
-        "gradient_clipping": 0.0,
     }
-    automatic = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
+    automatic = ["train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"]
+    automatic += ["gradient_clipping"]
     return {"deepspeed": config | dict.fromkeys(automatic, "auto")}
 
 

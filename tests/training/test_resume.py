@@ -24,7 +24,8 @@ import importlib, os, signal, sys
 from transformers import Trainer
 import thinkless_trl.training.degrpo_trainer, thinkless_trl.training.sft_trainer, thinkless_trl.training.flags
 stage, *flags = sys.argv[1:]
-for method, step in [("_save", 2), ("_clip_grad_norm", 3), ("_save_rng_state", 6), ("_save_checkpoint", 6), ("_save", None)]:
+kills = [("_save", 2), ("_clip_grad_norm", 3), ("_save_rng_state", 6), ("_save_checkpoint", 6), ("_save", None)]
+for method, step in kills:
     if os.fork() == 0:
         original = getattr(Trainer, method)
         def dying(self, *args, **kwargs):

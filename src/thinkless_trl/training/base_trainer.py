@@ -36,6 +36,7 @@ class HybridTrainerMixin(Trainer):
     }
 
     def finish_setup(self, train_dataset: Any, **more_settings: Any) -> None:
+        self._held_back: set[str] = set()
         self._train_in_float32()
         if DistributedBackend(self.accelerator).is_zero3:
             # Without it, DeepSpeed saves shards that transformers cannot load.
@@ -116,9 +117,9 @@ class HybridTrainerMixin(Trainer):
 
     def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
         """Hold back a checkpoint that falls inside a rollout, and the evaluation that ranks it, until the end of it."""
-        control, held = self.control, getattr(self, "_held_back", set())
+        control = self.control
         flags = ["should_save", "should_evaluate"] if self.args.metric_for_best_model else ["should_save"]
-        due = held | {flag for flag in flags if getattr(control, flag)}
+        due = self._held_back | {flag for flag in flags if getattr(control, flag)}
         self._held_back = set() if self.can_checkpoint() else due
         for flag in flags:
             setattr(control, flag, flag in due - self._held_back)

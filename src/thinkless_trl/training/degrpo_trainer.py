@@ -119,10 +119,10 @@ class DeGRPOTrainer(LeanGRPOTrainer):
         facts, rewards = self._monitor.watch_rollout(
             *self._last_rollout, self._rollouts.mode_probabilities, self._stratified_now
         )
-        terms = batch["advantages"], batch["advantages"], torch.ones_like(batch["advantages"])
+        terms = torch.stack([batch["advantages"], batch["advantages"], torch.ones_like(batch["advantages"])])
         if self._stratified_now:
             all_terms = stratified_terms(rewards, facts.think.bool(), facts.opening_probability)
             self._logs["advantages"].extend(all_terms.response.flatten().tolist())
-            terms = torch.stack(all_terms).view(3, -1, len(inputs))[:, self.accelerator.process_index].unbind()
+            terms = torch.stack(all_terms).view(3, -1, len(inputs))[:, self.accelerator.process_index]
         batch |= dict(zip(("control_advantages", "advantages", "row_weights"), terms, strict=True))
         return self._with_old_logps(batch)

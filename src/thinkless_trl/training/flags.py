@@ -56,7 +56,7 @@ class ProblemArguments(DataArguments):
 
     def problem_reader(self, tokenizer: PreTrainedTokenizerBase) -> Reader:
         def read(source: str, split: str | None, config: str | None) -> Dataset:
-            columns = {"problem_column": self.problem_column, "answer_column": self.answer_column}
+            columns: dict[str, Any] = {"problem_column": self.problem_column, "answer_column": self.answer_column}
             problems = load_problems(
                 source, split, config=config, check_golds=not self.verifier, prefer_split="train", **columns
             )

@@ -20,7 +20,8 @@ def inference_model(trainer: Trainer, gather_zero3: bool = True) -> Iterator[Pre
     """The unwrapped policy in eval mode. Every process must enter, but each may then make any number of passes."""
     backend = DistributedBackend(trainer.accelerator)
     # Before training starts there is no DeepSpeed engine to gather through.
-    gather_zero3 = gather_zero3 and trainer.model_wrapped is not trainer.model
+    has_engine = trainer.model_wrapped is not trainer.model
+    gather_zero3 = gather_zero3 and has_engine
     stays_sharded = backend.is_fsdp or (backend.is_zero3 and not gather_zero3)
     was_training = trainer.model.training
     with (
@@ -39,6 +40,10 @@ def inference_model(trainer: Trainer, gather_zero3: bool = True) -> Iterator[Pre
             yield model
         finally:
             model.train(was_training)
+    if backend.is_zero3 and not gather_zero3 and has_engine:
+        # DeepSpeed has just learned to prefetch the output layer, which TRL's chunked head gathers for itself.
+        trainer.model_wrapped.empty_partition_cache()
+        trainer.model_wrapped.optimizer.parameter_offload.param_coordinator._invalidate_trace()
 
 
 @contextmanager

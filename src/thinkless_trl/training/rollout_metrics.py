@@ -92,7 +92,7 @@ def sampling_gap_metrics(
     """By mode, how far vLLM's log-probabilities are from the trainer's: what the importance correction corrects."""
     gap = (inputs.get("old_per_token_logps", logps.detach()) - inputs["sampling_per_token_logps"]).nan_to_num()
     mask = inputs["completion_mask"] * inputs.get("tool_mask", 1)
-    metrics = {}
+    metrics: dict[str, float] = {}
     for mode in MODES:
         in_mode = mask * (inputs["completion_ids"][:, :1] == tokens.id_of(mode))
         sums = torch.stack([(gap.exp() * in_mode).sum(), (gap.abs() * in_mode).sum(), in_mode.sum()])

@@ -24,7 +24,8 @@ _FREE_TO_CHANGE = re.compile(
     | enable_jit_checkpoint | load_best_model_at_end | metric_for_best_model | greater_is_better
     | restore_callback_states_from_checkpoint | model_init_kwargs | trust_remote_code | chat_template_path
     | (activation|gradient)_checkpointing.* | activation_offloading | deepspeed | ds3_gather_for_generation
-    | update_batch_size | accelerator_config | parallelism_config | dataset_num_proc | pad_to_multiple_of | max_think_truncation
+    | update_batch_size
+    | accelerator_config | parallelism_config | dataset_num_proc | pad_to_multiple_of | max_think_truncation
     | vllm_(gpu_memory_utilization|enable_sleep_mode|tensor_parallel_size|max_model_length)
     | per_device_train_batch_size | gradient_accumulation_steps | steps_per_generation | max_tokens_per_micro_batch""",
     re.VERBOSE,

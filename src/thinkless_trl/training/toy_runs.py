@@ -12,7 +12,7 @@ from .degrpo_trainer import DeGRPOTrainer
 from .sft_config import HybridSFTConfig
 from .sft_trainer import HybridSFTTrainer
 
-ON_A_CPU = {
+ON_A_CPU: dict[str, Any] = {
     "use_cpu": True,
     "bf16": False,
     "activation_checkpointing": False,
@@ -26,7 +26,7 @@ def warm_up_toy(
     folder: str | Path, task: ToyTask = DIGIT_SUM, seed: int = 0, steps: int = 1000, **settings: Any
 ) -> str:
     """Train a tiny model from scratch on the task's pairs, save it, and return its folder."""
-    defaults = {
+    defaults: dict[str, Any] = {
         "max_steps": steps,
         "per_device_train_batch_size": 32,
         "learning_rate": 3e-3,
@@ -46,7 +46,7 @@ def warm_up_toy(
 
 def toy_rl_config(folder: str | Path, **settings: Any) -> DeGRPOConfig:
     """`alpha` is far above the paper's, because these answers have tens of tokens and not thousands."""
-    defaults = {
+    defaults: dict[str, Any] = {
         "mode_sampling": "stratified",
         "max_steps": 480,
         "per_device_train_batch_size": 128,
