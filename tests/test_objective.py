@@ -52,9 +52,10 @@ def gradient(value, logits):
 
 
 @settings(max_examples=8)
-@given(st.lists(st.floats(-3, 3), min_size=6, max_size=6))
-def test_stratified_gradient_and_its_tie_to_eq_4(values):
-    logits = torch.tensor(values, dtype=torch.float64).view(3, 2).requires_grad_()
+@given(st.lists(st.floats(-3, 3), min_size=4, max_size=4), st.floats(-2, 2))
+def test_stratified_gradient_and_its_tie_to_eq_4(values, lean):
+    """While each mode has a probability of 0.1 or more."""
+    logits = torch.tensor([lean, 0, *values], dtype=torch.float64).view(3, 2).requires_grad_()
     eq4, stratified = expected_gradients(logits)
 
     mode_p, response_p = (each.exp() for each in logps(logits))
@@ -66,6 +67,12 @@ def test_stratified_gradient_and_its_tie_to_eq_4(values):
 
     from_lengths = gradient((p * (q - p @ q)) @ (response_p / LENGTHS).sum(1), logits)
     torch.testing.assert_close(eq4, (GROUP - 1) / GROUP * (stratified - from_the_floor + from_lengths))
+
+
+def test_a_mode_that_has_died_out_can_come_back():
+    thinks, chances = torch.tensor([[True, True, False, False]]), torch.tensor([[1, 1, 1e-9, 1e-9]])
+    terms = stratified_terms(torch.tensor([[0.5, 0.5, 1, 1]]), thinks, chances)
+    assert (terms.control * terms.weight / 4).tolist() == [pytest.approx([0, 0, 0.1 * 0.5, 0])]
 
 
 @given(st.floats(-5, 5, width=32), st.floats(-5, 5, width=32), st.floats(0, 1))

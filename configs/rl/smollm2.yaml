@@ -14,9 +14,11 @@ max_short_length: 12
 
 num_generations: 4
 per_device_train_batch_size: 32
-max_steps: 60
+max_steps: 64
 learning_rate: 2.0e-5
+warmup_steps: 8
+adam_beta1: 0.7
 
 activation_checkpointing: false
-save_steps: 20
+save_steps: 16
 save_total_limit: 1

@@ -10,6 +10,8 @@ from torch import Tensor
 
 # So that a mode which is out of favour keeps learning, and can win its problems back.
 _LEAST_RESPONSE_WEIGHT = 0.5
+# The exact gradient of the choice vanishes with the better mode's probability, so a collapse would be for good.
+_LEAST_CONTROL_WEIGHT = 0.1
 
 
 def token_advantages(control: Tensor, response: Tensor, mask: Tensor, alpha: float) -> Tensor:
@@ -41,7 +43,8 @@ def stratified_terms(rewards: Tensor, thinks: Tensor, opening_probability: Tenso
 
     With Q a mode's mean reward and p the policy's probability of its control token, a prompt's objective becomes
 
-        alpha * (Q_better - Q_worse) * p_better  +  sum_c max(p_c, 1/2) / (n_c - 1) * sum_i (r_i - Q_c) * mean_t log pi
+        alpha * (Q_better - Q_worse) * max(p_better, 0.1) * log p_better
+        + sum_c max(p_c, 0.5) / (n_c - 1) * sum_i (r_i - Q_c) * mean_t log pi(a_it)          each max held constant
 
     `opening_probability` is p for the answer's own mode. A NaN reward is left out.
     """
@@ -57,6 +60,6 @@ def stratified_terms(rewards: Tensor, thinks: Tensor, opening_probability: Tenso
 
     # The better mode's first answer carries the control term, so the others need no pass for it.
     carrier = scored & ~peers.tril(-1).any(2)
-    attention = opening_probability.clamp(min=_LEAST_RESPONSE_WEIGHT)
-    control = carrier * mode_lead.clamp(min=0) * count * opening_probability / attention
-    return StratifiedTerms(control, response, rewards.shape[1] * attention / count)
+    mode_weight = opening_probability.clamp(min=_LEAST_RESPONSE_WEIGHT)
+    control = carrier * mode_lead.clamp(min=0) * opening_probability.clamp(min=_LEAST_CONTROL_WEIGHT)
+    return StratifiedTerms(control * count / mode_weight, response, rewards.shape[1] * mode_weight / count)

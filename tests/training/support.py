@@ -130,7 +130,7 @@ def stratified_objective(model, groups, ref=None, alpha=0.001, temperature=1.0, 
         for token, in_mode in modes.items():
             chance = answer_logps(model, prompt, [token], temperature)[0][0].exp()
             weight = max(chance.item(), 0.5)
-            term += alpha * chance * (values[token] - min(values.values()))
+            term += alpha * max(chance.item(), 0.1) * chance.log() * (values[token] - min(values.values()))
             for answer, reward in in_mode:
                 logp = answer_logps(model, prompt, answer, temperature)[0]
                 term += weight / (len(in_mode) - 1) * (reward - values[token]) * logp[1:].mean()

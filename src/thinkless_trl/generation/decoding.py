@@ -38,6 +38,7 @@ class Decoder:
         self._model, self._cache = model, new_cache(model.config)
         self._sources = torch.tensor(sources, device=model.device)
         self._mask, self._lengths = positions >= 0, lengths
+        self._padded = any(len(prompt) < width for prompt in distinct)
         self._logits = self._forward(ids, self._mask, positions.clamp(min=0))
         if not self._cache.get_seq_length():
             raise ThinklessError(
@@ -88,7 +89,7 @@ class Decoder:
     def _forward(self, ids: Tensor, mask: Tensor, positions: Tensor) -> Tensor:
         output = self._model(
             input_ids=ids,
-            attention_mask=mask,
+            attention_mask=mask if self._padded else None,
             position_ids=positions,
             cache=self._cache,
             use_cache=True,
