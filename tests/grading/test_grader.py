@@ -95,3 +95,15 @@ def test_each_distinct_pair_is_graded_once(monkeypatch):
     responses = [rf"Try {n}: \boxed{{\sqrt{{{8 + n % 2}q}}}}" for n in range(6)]
     assert grade_many(responses, [r"3\sqrt{q}"] * 6) == [False, True] * 3
     assert len(asked) == 2
+
+
+@pytest.mark.parametrize(("answer", "gold"), [(r"\notin A", "x = 5"), ("f(x,) = (1, 2)", "x = 1, y = 2")])
+def test_a_missing_name_is_graded_wrong(answer, gold, caplog):
+    assert grade_many([rf"\boxed{{{answer}}}"], [gold]) == [False]
+    assert "failed" not in caplog.text
+
+
+def test_a_fault_in_the_grader_is_logged_and_ends_no_run(monkeypatch, caplog):
+    monkeypatch.setattr(grader, "matches", lambda *_: [][0])
+    assert grade_many([r"\boxed{90210}"], ["90211"]) == [False]
+    assert "The grader failed on '90210'" in caplog.text

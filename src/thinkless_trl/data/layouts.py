@@ -6,6 +6,7 @@ from typing import Any
 
 from ..errors import ThinklessError
 from ..grading import last_box
+from ..grading.golds import LOST_BACKSLASH
 from ..modes import SHORT, Mode
 from .drops import Unusable
 from .files import column_key
@@ -22,8 +23,6 @@ _REASONING_COLUMNS = ("deepseek_reasoning", "reasoning", "reasoning_content")
 _ROLES = {"human": "user", "gpt": "assistant"}
 _PRINTED_MESSAGES = re.compile(r"\[\{'(role|content|from|value)': ")
 _SENTENCE = re.compile(r"(?<![\\\w])[^\W\d_]{2,}( [^\W\d_]{2,}){2}|\n")
-# JSON reads the start of \frac, \boxed, \times or \right as a control character unless the backslash is doubled.
-_LOST_BACKSLASH = re.compile(r"[\b\f]|\t(?:imes|ext|frac|heta|an)|\right")
 
 
 def as_text(value: Any) -> str:
@@ -100,7 +99,7 @@ def gold(record: Record, column: str) -> str:
         text = last_box(text) or ""
     elif column_key(column) == "solution" and _SENTENCE.search(text.strip()):
         raise Unusable("solution has no box to take the gold from")
-    if _LOST_BACKSLASH.search(text):
+    if LOST_BACKSLASH.search(text):
         raise Unusable("gold lost a backslash, which JSON needs doubled")
     if not text.strip():
         raise Unusable("empty gold")

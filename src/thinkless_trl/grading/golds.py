@@ -11,6 +11,8 @@ from .characters import to_latex
 from .limits import MAX_CHARACTERS, MAX_NESTING
 from .spelling import normalise
 
+# JSON reads the start of \frac, \boxed, \times or \right as a control character unless the backslash is doubled.
+LOST_BACKSLASH = re.compile(r"[\b\f]|\t(?:imes|ext|frac|heta|an)|\right")
 _MAX_WORDS = 20
 _PLACEHOLDERS = {"nan", "null", "n/a", "<na>", "proof"}
 
@@ -50,7 +52,7 @@ def _fault(raw: str, text: str) -> str | None:
         return "it is empty"
     if text.lower() in _PLACEHOLDERS or not re.search(r"[\w<>=+/-]", text):
         return "it holds no answer"
-    if re.search(r"[\x00-\x08\x0b\x0c\x0e-\x1f]|\t(?:ext|imes|heta|frac)|\right", raw):
+    if LOST_BACKSLASH.search(raw) or re.search(r"[\x00-\x08\x0b\x0e-\x1f]", raw):
         return "it holds a control character, as when the backslash of \\frac or \\text was not escaped"
     unescaped = re.sub(r"\\.", "", raw)
     if unescaped.count("{") != unescaped.count("}"):

@@ -59,6 +59,9 @@ def _is_right(answer: str, gold: str) -> bool:
         return matches(text, gold, Arithmetic())
     except NeedsAlgebra:
         verdict = _supervisor.matches(text, gold)
+    except Exception:  # One garbled answer must not end a run of days.
+        logger.exception("The grader failed on %.80r, so it counts as wrong against %.80r.", answer, gold)
+        return False
     if verdict is None:
         logger.warning(
             "Grading timed out (limits: %g CPU seconds, %d MiB), so %.80r counts as wrong against %.80r. Timeouts: %d.",

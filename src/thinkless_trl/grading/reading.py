@@ -64,7 +64,7 @@ def is_name(text: str) -> bool:
 
 def stem(name: str) -> str:
     """Roots `x_1` and `x_2` are numbered in any order. The terms `a_1` and `a_2` of a sequence are not."""
-    return name if name[0] in "abS" else re.sub(r"_\{\d+\}$", "", name)
+    return name if name.startswith(("a", "b", "S")) else re.sub(r"_\{\d+\}$", "", name)
 
 
 def _listing(joiner: str, pieces: list[str]) -> Listing:
