@@ -1,17 +1,38 @@
-"""Parse a command's flags and its `--config` file."""
+"""Declare a command's flags, and parse them and its `--config` file."""
 
+from dataclasses import MISSING, field
 from typing import Any
 
 from .errors import ThinklessError
 from .recipes import with_recipe_path
 
+REQUIRED = MISSING
 
-def parse_flags(command: str, argv: list[str], *types: type) -> tuple[Any, ...]:
+
+def option(default: Any, help: str, **metadata: Any) -> Any:
+    """A dataclass field that is also a flag. With `REQUIRED` as its default, it must be given."""
+    metadata["help"] = help
+    if isinstance(default, list):
+        return field(default_factory=default.copy, metadata=metadata)
+    return field(default=default, metadata=metadata)
+
+
+def as_list(values: Any) -> list[Any]:
+    """Where a list is expected, a config file or a caller may give one bare value."""
+    return [values] if isinstance(values, str | int | float) else list(values)
+
+
+def parse_flags(command: str, argv: list[str], *types: type, epilog: str | None = None) -> tuple[Any, ...]:
     """One instance of each dataclass."""
     from trl import TrlParser
+    from yaml import YAMLError
 
-    parser = TrlParser(types, prog=f"thinkless {command}", allow_abbrev=False)
+    parser = TrlParser(types, prog=f"thinkless {command}", epilog=epilog, allow_abbrev=False)
     try:
         return parser.parse_args_and_config(with_recipe_path(argv))
+    except YAMLError as error:
+        raise ThinklessError(
+            f"The `--config` file is not valid YAML: {error}\nPut text with braces or backslashes in single quotes."
+        ) from error
     except ValueError as error:
         raise ThinklessError(str(error)) from error

@@ -7,9 +7,10 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Literal
 
+from .arguments import option, parse_flags
 from .cli import run
 from .errors import ThinklessError
-from .generation.loading import ModelSource, option
+from .generation.loading import ModelSource
 from .generation.sampling import REQUESTED_MODES, Answer, Choice, Request, Sampler, Sampling, not_hybrid
 
 HELP = "/auto, /think and /short set the mode; /threshold P thinks where P(think) >= P; /clear forgets; /exit ends."
@@ -84,10 +85,7 @@ class Chat:
 
 
 def main(argv: list[str]) -> None:
-    from trl import TrlParser
-
-    parser = TrlParser((ChatArguments, ModelSource), prog="thinkless chat", epilog=HELP, allow_abbrev=False)
-    args, source = parser.parse_args_and_config(argv)
+    args, source = parse_flags("chat", argv, ChatArguments, ModelSource, epilog=HELP)
     rule = Request("", args.mode, args.threshold)
     sampling = Sampling(args.temperature, args.top_p, args.max_new_tokens, args.seed)
     chat = Chat(source.load(), rule, sampling, args.system_prompt)

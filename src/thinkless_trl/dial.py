@@ -1,21 +1,20 @@
 """`thinkless dial`: pick the threshold on P(think) for a tolerance or a token budget."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
-from .arguments import parse_flags
+from .arguments import REQUIRED, as_list, option, parse_flags
 from .cli import run
-from .generation.loading import option
 
 
 @dataclass
 class DialArguments:
-    evals: list[str] = field(
-        metadata={"help": "A hybrid model's evaluation with modes think and short, or one for each."}
+    evals: list[str] = option(  # noqa: RUF009
+        REQUIRED, "A hybrid model's evaluation with modes think and short, or one for each."
     )
     tolerance: float | None = option(None, "Points of accuracy that may be lost against always thinking; by default 1.")
     token_budget: float | None = option(None, "The most tokens that an answer may take on average.")
-    benchmarks: list[str] | None = field(
-        default=None, metadata={"help": "Use only these. By default all, with each problem counted once."}
+    benchmarks: list[str] | None = option(  # noqa: RUF009
+        None, "Use only these. By default all, with each problem counted once."
     )
     held_out: float = option(0.5, "The share of the problems kept for reporting on the threshold.")
     seed: int = option(0, "For the split.")
@@ -31,7 +30,7 @@ def main(argv: list[str]) -> None:
     def show(label: str, score: Score) -> None:
         print(f"  {label:30}{score.accuracy:8.1%}{score.tokens:10.1f}{score.think_share:8.1%}")
 
-    dial = read_dial(*args.evals, benchmarks=args.benchmarks)
+    dial = read_dial(*as_list(args.evals), benchmarks=args.benchmarks)
     choice = dial.choose(args.tolerance, args.token_budget, args.held_out, args.seed)
     columns = f"{'Pass@1':>8}{'tokens':>10}{'think':>8}"
     print(f"{f'All {len(dial):,} problems':32}{columns}")

@@ -3,12 +3,12 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from .arguments import option, parse_flags
 from .cli import run
 from .errors import ThinklessError
 from .evaluation.settings import EvalSettings
 from .generation.hybrid import HybridModel
-from .generation.loading import ModelSource, option
-from .recipes import with_recipe_path
+from .generation.loading import ModelSource
 
 
 @dataclass
@@ -25,19 +25,14 @@ class EvalArguments:
 
 
 def main(argv: list[str]) -> None:
-    from trl import TrlParser
-
-    parser = TrlParser((EvalArguments, ModelSource, EvalSettings), prog="thinkless eval", allow_abbrev=False)
-    try:
-        args, source, settings = parser.parse_args_and_config(with_recipe_path(argv))
-    except ValueError as error:
-        raise ThinklessError(str(error)) from error
+    args, source, settings = parse_flags("eval", argv, EvalArguments, ModelSource, EvalSettings)
     if not args.output_dir:
         raise ThinklessError("`--output_dir` is missing. Give the folder for the answers and results.")
 
     from .evaluation.benchmarks import PAPER_BENCHMARKS, load_benchmarks
     from .evaluation.metrics import format_results
-    from .evaluation.run import check_output_dir, evaluate_model, regrade
+    from .evaluation.output import check_output_dir
+    from .evaluation.run import evaluate_model, regrade
 
     if args.regrade:
         results = regrade(args.output_dir)

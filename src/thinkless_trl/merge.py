@@ -1,18 +1,18 @@
 """`thinkless merge`: interpolate a reasoning model and a short one."""
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass
 
-from .arguments import parse_flags
+from .arguments import REQUIRED, option, parse_flags
 from .cli import run
 
 
 @dataclass
 class MergeArguments:
-    reasoning_model: str = field(metadata={"help": "Folder or hub name. Its config, tokenizer and dtype are kept."})
-    short_model: str = field(metadata={"help": "Folder or hub name of a model with the same base."})
-    ratio: float = field(metadata={"help": "The reasoning model's share, from 0 to 1."})
-    output_dir: str = field(metadata={"help": "A new or empty folder."})
-    shard_mb: float = field(default=128, metadata={"help": "Size of each saved file, and so of the memory in use."})
+    reasoning_model: str = option(REQUIRED, "Folder or hub name. Its config, tokenizer and dtype are kept.")
+    short_model: str = option(REQUIRED, "Folder or hub name of a model with the same base.")
+    ratio: float = option(REQUIRED, "The reasoning model's share, from 0 to 1.")
+    output_dir: str = option(REQUIRED, "A new or empty folder.")
+    shard_mb: float = option(128, "Size of each saved file, and so of the memory in use.")
 
 
 def main(argv: list[str]) -> None:

@@ -1,17 +1,16 @@
 """`thinkless report`: turn run and evaluation folders into one page."""
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass
 
-from .arguments import parse_flags
+from .arguments import REQUIRED, option, parse_flags
 from .cli import run
-from .generation.loading import option
 
 
 @dataclass
 class ReportArguments:
-    output_dir: str = field(metadata={"help": "Where report.html, report.md and the PNG files go."})
-    runs: list[str] = field(default_factory=list, metadata={"help": "Folders of `thinkless rl`, or NAME=FOLDER."})
-    evals: list[str] = field(default_factory=list, metadata={"help": "Evaluation folders, or NAME=FOLDER."})
+    output_dir: str = option(REQUIRED, "Where report.html, report.md and the PNG files go.")
+    runs: list[str] = option([], "Folders of `thinkless rl`, or NAME=FOLDER.")  # noqa: RUF009
+    evals: list[str] = option([], "Evaluation folders, or NAME=FOLDER.")  # noqa: RUF009
     title: str = option("Thinkless report", "The page's title.")
     tolerance: float | None = option(None, "The dial's goal: points of accuracy that may be lost; by default 1.")
     token_budget: float | None = option(None, "The dial's other goal: the most tokens an answer takes on average.")

@@ -1,25 +1,25 @@
 """`thinkless route`: send each problem to a reasoning model or a short one, using their stored answers."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
-from .arguments import parse_flags
+from .arguments import REQUIRED, option, parse_flags
 from .cli import run
 from .errors import ThinklessError
-from .evaluation.baselines.output import require_unused
 from .evaluation.baselines.rating import RATING_PROMPT, RATINGS, read_ratings
 from .evaluation.baselines.routing import Router
 from .evaluation.metrics import format_results
+from .evaluation.output import require_unused
 from .generation.hybrid import HybridModel
-from .generation.loading import ModelSource, option
+from .generation.loading import ModelSource
 
 
 @dataclass
 class RouteArguments:
     """The flags of `ModelSource` describe the judge. With no judge and no ratings, routing is random."""
 
-    reasoning_eval: str = field(metadata={"help": "The evaluation of a reasoning model, or of a hybrid one."})
-    output_dir: str = field(metadata={"help": "A new or empty folder for the router's evaluation."})
+    reasoning_eval: str = option(REQUIRED, "The evaluation of a reasoning model, or of a hybrid one.")
+    output_dir: str = option(REQUIRED, "A new or empty folder for the router's evaluation.")
     short_eval: str | None = option(None, "The short model's evaluation. By default the hybrid's forced short answers.")
     think_share: float | None = option(None, "Random routing: the chance of the reasoning model; by default 0.5.")
     seed: int = option(0, "For random routing.")

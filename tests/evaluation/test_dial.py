@@ -174,6 +174,12 @@ def test_the_command_prints_the_threshold_and_its_held_out_result(tmp_path, caps
     assert "use threshold 1.0" in capsys.readouterr().out
 
 
+def test_a_config_may_give_one_folder_bare(tmp_path, capsys):
+    (tmp_path / "dial.yaml").write_text(f"evals: {save_hybrid(tmp_path / 'scores')}")
+    command.main([f"--config={tmp_path / 'dial.yaml'}"])
+    assert "use threshold 0.5" in capsys.readouterr().out
+
+
 def test_the_dial_predicts_what_a_real_model_does_at_that_threshold(hybrid_folder, tmp_path):
     model = HybridModel.from_pretrained(hybrid_folder)
     problems = [{"prompt": f"What is {7**power}?", "answer": "1"} for power in range(12)]

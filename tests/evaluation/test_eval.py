@@ -5,6 +5,7 @@ import pytest
 import torch
 from datasets import Dataset, DatasetDict
 
+from tests.evaluation.stored import save_hybrid
 from tests.generation import plain
 from tests.generation.fake_server import chat_reply, serve
 from thinkless_trl import HybridModel, ThinklessError
@@ -178,6 +179,29 @@ def test_benchmarks_get_distinct_names_and_their_test_split(tmp_path):
         load_benchmarks(files)
     loaded = load_benchmarks([files[0], f"other={files[1]}", f"{tmp_path}/saved"])
     assert {name: len(problems) for name, problems in loaded.items()} == {"test": 4, "other": 4, "saved": 1}
+
+
+def test_the_training_split_never_stands_in_for_a_broken_test_split(tmp_path, caplog):
+    train, broken = Dataset.from_list(ROWS), Dataset.from_list([{"problem": "1+1", "answer": ""}])
+    DatasetDict(train=train, test=broken).save_to_disk(tmp_path / "broken")
+    with pytest.raises(ThinklessError, match="no usable problem"):
+        load_benchmarks([f"{tmp_path}/broken"])
+    DatasetDict(train=train, validation=broken).save_to_disk(tmp_path / "untested")
+    assert len(load_benchmarks([f"{tmp_path}/untested"])["untested"]) == 4
+    assert "its training split is used" in caplog.text
+
+
+def test_regrading_results_without_their_samples_changes_nothing(tmp_path):
+    (save_hybrid(tmp_path) / "samples.jsonl").unlink()
+    with pytest.raises(ThinklessError, match=r"no samples\.jsonl"):
+        regrade(tmp_path)
+    assert [path.name for path in tmp_path.iterdir()] == ["results.json"]
+
+
+def test_a_config_that_is_not_yaml_names_the_fix(tmp_path):
+    (tmp_path / "eval.yaml").write_text('prompt_template: "{problem} in \\(\\boxed{}\\)"')
+    with pytest.raises(ThinklessError, match=r"(?s)not valid YAML.*line 1.*single quotes"):
+        command.main(["--config", str(tmp_path / "eval.yaml")])
 
 
 @pytest.mark.slow

@@ -1,18 +1,18 @@
 """The settings of `thinkless pairs`."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Literal
 
+from ..arguments import REQUIRED, as_list, option
 from ..errors import ThinklessError
-from ..generation.loading import option
 from ..generation.sampling import Sampling
 from ..modes import MODES, Mode
 
 
 @dataclass
 class PairConfig:
-    dataset_name: str = field(metadata={"help": "Long answers, or problems for --think_model: a file or a hub name."})
-    output_file: str = field(metadata={"help": "A new .jsonl file. Run the same command again to resume."})
+    dataset_name: str = option(REQUIRED, "Long answers, or problems for --think_model: a file or a hub name.")
+    output_file: str = option(REQUIRED, "A new .jsonl file. Run the same command again to resume.")
     dataset_config: str | None = option(None, "The dataset's config, if it has several.")
     dataset_train_split: str | None = option(None, "By default train, or the only split.")
     problem_column: str | None = option(None, "The column of problems, in a layout that is not known.")
@@ -26,8 +26,8 @@ class PairConfig:
     short_column: str | None = option(None, "The column of short answers, there or else in --dataset_name.")
 
     verified_only: bool = option(False, "Keep a pair only if both answers match the gold.")
-    exclude_benchmarks: list[str] = field(
-        default_factory=list, metadata={"help": "Drop problems that occur in these: short names, files or hub names."}
+    exclude_benchmarks: list[str] = option(  # noqa: RUF009
+        [], "Drop problems that occur in these: short names, files or hub names."
     )
     max_prompts: int | None = option(None, "Stop after this many usable problems.")
     tokenizer_name: str | None = option(None, "Report lengths in this tokenizer's tokens, not in characters.")
@@ -52,8 +52,7 @@ class PairConfig:
     trust_remote_code: bool = option(False, "Allow a local teacher to run its own Python code.")
 
     def __post_init__(self) -> None:
-        if isinstance(self.exclude_benchmarks, str):
-            self.exclude_benchmarks = [self.exclude_benchmarks]
+        self.exclude_benchmarks = as_list(self.exclude_benchmarks)
         if not str(self.output_file).endswith(".jsonl"):
             raise ThinklessError(f"--output_file is written as JSON Lines: end {self.output_file} in .jsonl.")
         if "{problem}" not in self.prompt_template:

@@ -82,8 +82,11 @@ def _choose_split(name: str, splits: Collection[str], split: str | None, prefer:
         return prefer
     if split is None and len(splits) == 1:
         return next(iter(splits))
+    listed = ", ".join(map(str, splits))
     if (split or "train") not in splits:
-        raise ThinklessError(f"{name} has no split {split or 'train'!r}. Name one of: {', '.join(map(str, splits))}.")
+        raise ThinklessError(f"{name} has no split {split or 'train'!r}. Name one of: {listed}.")
+    if split is None and prefer not in (None, "train"):
+        logger.warning("%s has no split %r, so its training split is used. It has: %s.", name, prefer, listed)
     return split or "train"
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import fmean
 
+from ..arguments import as_list
 from ..errors import ThinklessError
 from .dial import Dial, Outcome
 from .store import read_results, read_samples
@@ -69,7 +70,7 @@ def read_dial(*folders: str | Path, benchmarks: Iterable[str] | None = None) -> 
     _require_one_model(folders)
     records = read_problems(*folders)
     if benchmarks is not None:
-        wanted = {benchmarks} if isinstance(benchmarks, str) else set(benchmarks)
+        wanted = set(as_list(benchmarks))
         stored = {record.benchmark for record in records}
         if unknown := wanted - stored:
             raise ThinklessError(f"There are no answers for {min(unknown)}. Choose from {', '.join(sorted(stored))}.")

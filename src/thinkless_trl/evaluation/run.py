@@ -18,6 +18,7 @@ from ..grading import final_answer, grade, timeout_count
 from ..journal import Journal, json_line
 from ..modes import END_THINK, Prompt
 from . import store
+from .output import check_output_dir, replace_file
 from .settings import EvalSettings, claim_folder
 
 if TYPE_CHECKING:
@@ -95,10 +96,11 @@ def regrade(output_dir: str | Path) -> dict[str, Any]:
     """Grade a finished evaluation's answers again, against the stored golds. It needs no model."""
     folder = Path(output_dir)
     results = store.read_results(folder)
+    store.require_samples(folder)
     coverage, settings = store.coverage_of(results["results"]), results["settings"]
     with _journal(folder):
         graded = (_graded(sample, settings) for sample in store.stored_samples(folder))
-        store.replace_file(folder / store.SAMPLES, map(json_line, graded))
+        replace_file(folder / store.SAMPLES, map(json_line, graded))
         return store.write_results(folder, results["model"], settings, store.summarise_folder(folder, coverage))
 
 
@@ -138,11 +140,6 @@ def _stored_keys(folder: Path, problems: Mapping[str, list[Problem]]) -> set[Key
             )
         keys.add(key)
     return keys
-
-
-def check_output_dir(folder: Path) -> None:
-    if file := next((path for path in (folder, *folder.parents) if path.is_file()), None):
-        raise ThinklessError(f"`output_dir` must be a folder, and {file} is a file.")
 
 
 @contextmanager

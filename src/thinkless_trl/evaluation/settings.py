@@ -5,11 +5,12 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from ..arguments import as_list, option
 from ..errors import ThinklessError
 from ..generation.hybrid import HybridModel
-from ..generation.loading import option
 from ..generation.sampling import REQUESTED_MODES, Request, Sampling, not_hybrid
-from .store import RESULTS, SAMPLES, SETTINGS, read_versioned, write_versioned
+from .output import read_versioned, write_versioned
+from .store import RESULTS, SAMPLES, SETTINGS
 
 PAPER_PROMPT = "Please reason step by step, and put your final answer within \\boxed{}.\n{problem}"
 
@@ -34,7 +35,7 @@ class EvalSettings:
     def __post_init__(self) -> None:
         self.sampling(0)
         if self.modes is not None:
-            self.modes = list(dict.fromkeys([self.modes] if isinstance(self.modes, str) else self.modes))
+            self.modes = list(dict.fromkeys(as_list(self.modes)))
         for mode in self.modes or REQUESTED_MODES:
             self.request("", mode)
         if self.threshold is not None and "auto" not in (self.modes or REQUESTED_MODES):

@@ -3,7 +3,6 @@
 Short answers finish first, so an unfinished run's samples would give biased figures. They are never read as results.
 """
 
-import json
 from collections.abc import Iterable, Iterator, Mapping
 from math import inf
 from pathlib import Path
@@ -14,8 +13,8 @@ from ..generation.sampling import REQUESTED_MODES
 from ..journal import Journal, json_line
 from ..modes import MODES
 from .metrics import Sample, summarise
+from .output import read_versioned, replace_file, write_versioned
 
-FORMAT_VERSION = 1
 SAMPLES, RESULTS, SETTINGS = "samples.jsonl", "results.json", "settings.json"
 
 # Each field's types, or its values.
@@ -46,11 +45,15 @@ def read_results(folder: str | Path) -> dict[str, Any]:
     raise ThinklessError(f"{folder} holds no {RESULTS}. Give the `output_dir` of `thinkless eval`.")
 
 
+def require_samples(folder: str | Path) -> None:
+    if not (Path(folder) / SAMPLES).is_file():
+        raise ThinklessError(f"{folder} holds results but no {SAMPLES}, and the answers are needed.")
+
+
 def read_samples(folder: str | Path) -> Iterator[dict[str, Any]]:
     """Lazily, the answers that the folder's results are made of."""
     rows = read_results(folder)["results"]
-    if not (Path(folder) / SAMPLES).is_file():
-        raise ThinklessError(f"{folder} holds results but no {SAMPLES}, and the answers are needed.")
+    require_samples(folder)
     expected = sum(row.get("samples", inf) for row in rows)
 
     def counted() -> Iterator[dict[str, Any]]:
@@ -116,34 +119,3 @@ def summarise_folder(folder: str | Path, coverage: Coverage) -> list[dict[str, A
                 f"{problems * repeats}. Remove repeated lines, or evaluate that benchmark again to add missing ones."
             )
     return [rows[key] for key in coverage]
-
-
-def read_versioned(path: Path) -> dict[str, Any]:
-    try:
-        content = json.loads(path.read_bytes())
-    except (ValueError, RecursionError) as error:
-        raise ThinklessError(f"{path} is not valid JSON: {error}") from error
-    version = content.get("format_version") if isinstance(content, dict) else None
-    if version != FORMAT_VERSION:
-        raise ThinklessError(
-            f"{path} has format version {version}, and this release reads {FORMAT_VERSION}. "
-            "It comes from another program or a newer release."
-        )
-    return content
-
-
-def write_versioned(path: Path, content: Mapping[str, Any]) -> dict[str, Any]:
-    versioned = {"format_version": FORMAT_VERSION, **content}
-    replace_file(path, [json.dumps(versioned, indent=2).encode() + b"\n"])
-    return versioned
-
-
-def replace_file(path: Path, lines: Iterable[bytes]) -> None:
-    """The old file stays whole until the new one is."""
-    draft = path.with_name(f".{path.name}.draft")
-    try:
-        with draft.open("wb") as file:
-            file.writelines(lines)
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)

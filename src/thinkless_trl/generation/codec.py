@@ -64,10 +64,6 @@ class Codec:
                 )
         return prompts
 
-    def check(self, questions: Iterable[Prompt], room: int = 1) -> None:
-        for chunk in chunks(map(Request, questions), 256):
-            self.encode(chunk, room)
-
     def limit(self, prompt: Sequence[int], sampling: Sampling) -> int:
         return min(sampling.max_new_tokens, self.context - len(prompt)) if self.context else sampling.max_new_tokens
 
@@ -95,6 +91,20 @@ class Codec:
         body = ids[:-1] if ids and ids[-1] in self.end_ids else ids
         text = answer_text(self.tokenizer, body, self.control)
         return Answer.of(text if choice.mode else self.opening(prompt, choice) + text, len(ids), truncated, choice)
+
+
+class CodecSampler:
+    """What the samplers that tokenise in this process share."""
+
+    codec: Codec
+
+    @property
+    def is_hybrid(self) -> bool:
+        return self.codec.control is not None
+
+    def check(self, questions: Iterable[Prompt], room: int = 1) -> None:
+        for chunk in chunks(map(Request, questions), 256):
+            self.codec.encode(chunk, room)
 
 
 def chunks(items: Iterable[T], size: int) -> Iterator[list[T]]:

@@ -12,7 +12,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from ..errors import ThinklessError
 from ..modes import Prompt
 from .batching import Row, cache_capacity, cut_batches
-from .codec import Codec, chunks
+from .codec import Codec, CodecSampler, chunks
 from .decoding import Decoder, Token
 from .picking import pick_tokens
 from .sampling import Answer, Choice, Request, Sampling
@@ -21,7 +21,7 @@ from .sampling import Answer, Choice, Request, Sampling
 _LOOKAHEAD = 8
 
 
-class LocalSampler:
+class LocalSampler(CodecSampler):
     """A batch has at most `batch_size` rows, and fewer where its cache could outgrow `max_cache_tokens`.
 
     By default that follows the free memory.
@@ -41,13 +41,6 @@ class LocalSampler:
         self.model, self.batch_size, self.max_cache_tokens = model, batch_size, max_cache_tokens
         self.name: str = name or model.name_or_path or type(model).__name__
         self.codec = Codec(self.name, tokenizer, model.config, model.generation_config.eos_token_id)
-
-    @property
-    def is_hybrid(self) -> bool:
-        return self.codec.control is not None
-
-    def check(self, questions: Iterable[Prompt], room: int = 1) -> None:
-        self.codec.check(questions, room)
 
     def sample(self, requests: Iterable[Request], sampling: Sampling) -> Iterator[tuple[int, Answer]]:
         with self._eval_mode():

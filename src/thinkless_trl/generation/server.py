@@ -8,7 +8,7 @@ from typing import Any, cast
 
 from ..errors import ThinklessError
 from ..modes import END_THINK, THINK, Prompt
-from .codec import Codec
+from .codec import Codec, CodecSampler
 from .connection import NO_OTHER_FILTERS, Connection, choices_of, was_truncated
 from .sampling import Answer, Choice, Request, Sampling
 
@@ -16,20 +16,13 @@ from .sampling import Answer, Choice, Request, Sampling
 _TOP_LOGPROBS = 20
 
 
-class ServerSampler:
+class ServerSampler(CodecSampler):
     """A hybrid model takes two requests an answer: one token for the odds, then the rest in the mode chosen here."""
 
     def __init__(self, connection: Connection, codec: Codec) -> None:
         self.connection, self.codec, self.name = connection, codec, codec.name
         # The server may have been started with a shorter context than the model's, or an extended one.
         codec.context = connection.card.get("max_model_len") or codec.context
-
-    @property
-    def is_hybrid(self) -> bool:
-        return self.codec.control is not None
-
-    def check(self, questions: Iterable[Prompt], room: int = 1) -> None:
-        self.codec.check(questions, room)
 
     def sample(self, requests: Iterable[Request], sampling: Sampling) -> Iterator[tuple[int, Answer]]:
         def answer(index: int, job: tuple[Request, list[int]]) -> Answer:

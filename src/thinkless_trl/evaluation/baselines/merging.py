@@ -1,6 +1,5 @@
 """Interpolate two checkpoints. Memory holds one output shard, never a model."""
 
-import json
 import logging
 import math
 import shutil
@@ -11,8 +10,8 @@ from safetensors.torch import save_file
 from tqdm.auto import tqdm
 
 from ...errors import ThinklessError
+from ..output import new_folder, require_unused, write_json, write_versioned
 from .checkpoint import INDEX, WEIGHTS, Checkpoint, Stored
-from .output import new_folder, require_unused
 
 logger = logging.getLogger(__name__)
 
@@ -40,11 +39,9 @@ def merge_models(
         for path in reasoning.side_files():
             shutil.copyfile(path, folder / path.name)
         if untied:
-            _write_json(folder / "config.json", reasoning.config | {"tie_word_embeddings": False})
-        _write_json(
-            folder / "merge.json",
-            {"format_version": 1, "reasoning_model": reasoning.name, "short_model": short.name, "ratio": ratio},
-        )
+            write_json(folder / "config.json", reasoning.config | {"tie_word_embeddings": False})
+        record = {"reasoning_model": reasoning.name, "short_model": short.name, "ratio": ratio}
+        write_versioned(folder / "merge.json", record)
     return output
 
 
@@ -108,7 +105,7 @@ def _write_shards(pairs: dict[str, tuple[Stored, Stored]], ratio: float, folder:
         save_file({name: _blend(*pairs[name], ratio) for name in names}, folder / file, {"format": "pt"})
         weight_map |= dict.fromkeys(names, file)
     if len(shards) > 1:
-        _write_json(folder / INDEX, {"metadata": {"total_size": total}, "weight_map": weight_map})
+        write_json(folder / INDEX, {"metadata": {"total_size": total}, "weight_map": weight_map})
 
 
 def _blend(ours: Stored, theirs: Stored, ratio: float) -> torch.Tensor:
@@ -124,7 +121,3 @@ def _blend(ours: Stored, theirs: Stored, ratio: float) -> torch.Tensor:
     for rows in blocks:
         result[rows] = torch.lerp(theirs.read(rows).to(wide), ours.read(rows).to(wide), ratio)
     return result
-
-
-def _write_json(path: Path, content: dict) -> None:
-    path.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")

@@ -10,8 +10,8 @@ from typing import Any
 from ...errors import ThinklessError
 from ...generation.hybrid import HybridModel
 from ...modes import MODES, Mode
+from ..output import require_unused
 from ..store import read_results, read_samples, write_evaluation
-from .output import require_unused
 from .rating import RATING_PROMPT, RATINGS, rate_problems
 
 logger = logging.getLogger(__name__)

@@ -11,13 +11,13 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from ...arguments import option
 from ...errors import ThinklessError
 from ...generation.hybrid import HybridModel
-from ...generation.loading import ModelSource, option
+from ...generation.loading import ModelSource
 from ...modes import END_THINK, THINK, single_token_id
+from ..output import new_folder, read_versioned, require_unused, write_versioned
 from ..settings import EvalSettings
-from ..store import read_versioned, write_versioned
-from .output import new_folder, require_unused
 
 if TYPE_CHECKING:
     from datasets import Dataset

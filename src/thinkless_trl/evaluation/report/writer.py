@@ -3,11 +3,10 @@
 from pathlib import Path
 
 from ...errors import ThinklessError
-from ..baselines.output import new_folder
 from ..dial import Choice, Dial, check_goal
 from ..outcomes import read_problems
-from ..run import check_output_dir
-from ..store import SAMPLES, read_results, replace_file, write_versioned
+from ..output import check_output_dir, new_folder, replace_file, write_versioned
+from ..store import SAMPLES, read_results
 from . import sections
 from .document import Image, to_html, to_markdown
 from .evaluation_plots import plot_dial
