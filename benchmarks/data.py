@@ -1,6 +1,6 @@
 """CPU time and peak memory of the readers and of `thinkless pairs`, each at two sizes. Linux only.
 
-    python benchmarks/data.py
+    python -m benchmarks.data
 
 The rows are made up: problems of 250 characters, long answers of 4,400 and short ones of 700. Each job runs in a new
 process. Its time leaves out imports; its memory is that process's peak resident size, imports included. The teacher is
@@ -10,15 +10,16 @@ a stand-in that answers at once, so its line shows what planning, the journal an
 import json
 import os
 import random
-import re
 import shutil
 import tempfile
-import time
-from concurrent.futures import ProcessPoolExecutor
-from multiprocessing import get_context
 from pathlib import Path
 from unittest import mock
 
+# Before tqdm and datasets read them.
+os.environ.update(HF_HUB_OFFLINE="1", TQDM_DISABLE="1", HF_DATASETS_DISABLE_PROGRESS_BARS="1")
+
+from benchmarks.measure import with_peak_memory
+from benchmarks.timing import timed
 from thinkless_trl.data.pair_builder import build_pairs
 from thinkless_trl.data.pair_config import PairConfig
 from thinkless_trl.data.pair_files import load_pairs
@@ -80,31 +81,19 @@ def pairs_loaded(folder):
 def measure(job, folder):
     if job not in (pairs_from_files, pairs_from_teacher):
         import datasets  # noqa: F401
-    start = cpu_seconds()
-    rows = job(folder)
-    peak = int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1])
-    return rows, cpu_seconds() - start, peak * 1024 / 1e6
-
-
-def cpu_seconds():
-    import psutil
-
-    me = psutil.Process()
-    return time.process_time() + sum(sum(child.cpu_times()[:2]) for child in me.children(recursive=True))
+    return timed(job, folder)
 
 
 def show(name, job, folder):
-    with ProcessPoolExecutor(1, get_context("spawn")) as pool:
-        rows, seconds, megabytes = pool.submit(measure, job, folder).result()
-    print(f"{name:40}{rows:9,}{seconds:8.2f}{megabytes:9.0f}", flush=True)
+    (seconds, rows), mebibytes = with_peak_memory(measure, job, folder)
+    print(f"{name:40}{rows:9,}{seconds:8.2f}{mebibytes * 2**20 / 1e6:9.0f}", flush=True)
 
 
 def main():
     print(f"{'':40}{'rows':>9}{'CPU s':>8}{'peak MB':>9}")
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch) / "data"
-        os.environ |= {"HF_DATASETS_CACHE": str(folder / "cache"), "HF_HUB_OFFLINE": "1", "TQDM_DISABLE": "1"}
-        os.environ["HF_DATASETS_DISABLE_PROGRESS_BARS"] = "1"
+        os.environ["HF_DATASETS_CACHE"] = str(folder / "cache")
         for size in (4_000, 40_000):
             folder.mkdir()
             write_rows(folder / "problems.jsonl", range(size))

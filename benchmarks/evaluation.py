@@ -1,7 +1,7 @@
 """Time local evaluation against a plain batched `generate` loop, and P(think) on small and tenfold inputs.
 
-    python benchmarks/evaluation.py
-    python benchmarks/evaluation.py --model HuggingFaceTB/SmolLM2-135M-Instruct
+    python -m benchmarks.evaluation
+    python -m benchmarks.evaluation --model HuggingFaceTB/SmolLM2-135M-Instruct
 
 By default the model is a Llama of 3.4M parameters wired to count down from its prompt's last word. So both sides write
 exactly the same answers, whose lengths we set. Times are CPU seconds on one thread, and both include grading.
@@ -11,13 +11,13 @@ import argparse
 import math
 import random
 import tempfile
-import time
 
 import torch
 from datasets import Dataset
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
+from benchmarks.timing import timed
 from thinkless_trl import HybridModel, grade_many
 from thinkless_trl.evaluation.run import evaluate_model
 from thinkless_trl.evaluation.settings import EvalSettings
@@ -90,12 +90,6 @@ def evaluation(model, tokenizer, questions, settings):
         evaluate_model(hybrid, {"problems": problems}, folder, settings, progress=False)
         samples = list(read_samples(folder))
     return sorted(sample["text"] for sample in samples), sum(sample["tokens"] for sample in samples)
-
-
-def timed(work, *arguments):
-    start = time.process_time()
-    result = work(*arguments)
-    return time.process_time() - start, result
 
 
 def compare(label, model, tokenizer, questions, same_answers=True, **options):

@@ -1,6 +1,6 @@
 """The grader's speed and accuracy beside math-verify and TRL's `accuracy_reward`.
 
-    python benchmarks/grading.py FOLDER
+    python -m benchmarks.grading FOLDER
 
 FOLDER holds traces/{think,short}.jsonl (response, answer) and grading/cases.jsonl (response, gold, correct).
 Times are CPU seconds of this process and its workers, so other load on the machine does not count.
@@ -12,10 +12,10 @@ import logging
 import time
 from pathlib import Path
 
-import psutil
 from math_verify import parse, verify
 from trl.rewards import accuracy_reward
 
+from benchmarks.timing import timed
 from thinkless_trl.grading import grade, grade_many, grader, unreadable_golds
 
 
@@ -34,18 +34,6 @@ GRADERS = {"thinkless": grade_many, "math-verify": math_verify, "TRL": trl_rewar
 def read_rows(path):
     with path.open(encoding="utf-8") as lines:
         return [json.loads(line) for line in lines]
-
-
-def cpu_seconds():
-    this = psutil.Process()
-    workers = sum(sum(child.cpu_times()[:2]) for child in this.children())
-    return time.process_time() + sum(this.cpu_times()[2:4]) + workers
-
-
-def timed(function, *args):
-    start = cpu_seconds()
-    result = function(*args)
-    return cpu_seconds() - start, result
 
 
 def compare(title, rows, gold_column):

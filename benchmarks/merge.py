@@ -1,22 +1,20 @@
 """Time and peak memory of `merge_models` at two sizes, beside loading both state dicts. Linux only.
 
-    python benchmarks/merge.py
+    python -m benchmarks.merge
 
 The checkpoints are random bf16 matrices with the layer shapes of Qwen2.5-1.5B and a 32K vocabulary. Each merge runs
-in a forked process; its memory is the peak resident size, less what the process held before it began.
+in a forked process; its memory is the peak resident size, less that of a forked process that does nothing.
 """
 
-import resource
 import shutil
 import tempfile
-import time
-from concurrent.futures import ProcessPoolExecutor
-from multiprocessing import get_context
 from pathlib import Path
 
 import torch
 from safetensors.torch import load_file, save_file
 
+from benchmarks.measure import with_peak_memory
+from benchmarks.timing import timed
 from thinkless_trl.evaluation.baselines.merging import merge_models
 
 WIDTH, INNER, VOCABULARY, RATIO = 1536, 8960, 32000, 0.6
@@ -40,29 +38,18 @@ def merge_in_memory(long, short, ratio, output):
     save_file({name: torch.lerp(theirs[name], ours[name], ratio) for name in ours}, output / "model.safetensors")
 
 
-def measure(function, *arguments):
-    before, start, cpu = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, time.perf_counter(), time.process_time()
-    function(*arguments)
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before
-    return time.perf_counter() - start, time.process_time() - cpu, peak * 1024 / 1e6
-
-
-def in_own_process(function, *arguments):
-    with ProcessPoolExecutor(1, get_context("fork")) as pool:
-        return pool.submit(measure, function, *arguments).result()
-
-
 def main():
-    print("| Both models, MB | Method | Seconds | CPU seconds | Peak memory, MB |\n|---|---|---|---|---|")
+    print("| Both models, MB | Method | CPU seconds | Peak memory, MB |\n|---|---|---|---|")
+    _, idle = with_peak_memory(timed, int)
     for layers in (2, 10):
         with tempfile.TemporaryDirectory() as scratch:
             long, short, output = (Path(scratch) / name for name in ("long", "short", "merged"))
             for seed, folder in enumerate((long, short)):
-                in_own_process(save_checkpoint, folder, layers, seed)
+                with_peak_memory(save_checkpoint, folder, layers, seed)
             size = 2 * (long / "model.safetensors").stat().st_size / 1e6
             for name, function in (("thinkless merge", merge_models), ("both state dicts", merge_in_memory)):
-                seconds, cpu, peak = in_own_process(function, long, short, RATIO, output)
-                print(f"| {size:.0f} | {name} | {seconds:.1f} | {cpu:.1f} | {peak:.0f} |", flush=True)
+                (seconds, _), peak = with_peak_memory(timed, function, long, short, RATIO, output)
+                print(f"| {size:.0f} | {name} | {seconds:.1f} | {(peak - idle) * 2**20 / 1e6:.0f} |", flush=True)
                 shutil.rmtree(output)
 
 
