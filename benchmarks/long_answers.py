@@ -42,6 +42,6 @@ if __name__ == "__main__":
         for tokens in (2400, 24_000):
             memory, logits = with_peak_memory(one_update, stage, tokens)[1], tokens * VOCABULARY * 4 / 2**20
             print(
-                f"{stage:8} {tokens:6} tokens: peak {memory:5.0f} MB; full logits alone would be {logits:.0f} MB",
+                f"{stage:8} {tokens:6} tokens: peak {memory:5.0f} MiB; full logits alone would be {logits:.0f} MiB",
                 flush=True,
             )

@@ -10,6 +10,6 @@ def _measured(function, arguments):
 
 
 def with_peak_memory(function, *arguments):
-    """The function's result, and the process's peak resident memory in MB."""
+    """The function's result, and the process's peak resident memory in MiB."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
         return pool.submit(_measured, function, arguments).result()

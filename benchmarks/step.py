@@ -23,7 +23,7 @@ SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # Median tokens in DeepSeek-R1's and instruction models' answers to GSM8K and MATH, and their logs' spread.
 PROMPT, THINK, SHORT, SPREAD = 70, 1100, 190, 0.7
 # Rows, what lengths are divided by, and the micro-batch sizes that each side may choose from.
-CASES = {"tiny": (128, 4, (1, 2, 8, 32)), "smollm2": (64, 32, (2, 8))}
+CASES = {"tiny": (64, 10, (2, 8, 32)), "smollm2": (48, 40, (4,))}
 COUNTDOWN = 100
 
 
@@ -109,5 +109,5 @@ if __name__ == "__main__":
             for side in ("peer", "ours"):
                 seconds, memory = with_peak_memory(one_step, case, side, micro_batch)
                 best[side] = min(best.get(side, seconds), seconds)
-                print(f"{case:8} {side}  micro-batch {micro_batch:3}  {seconds:6.1f} s  {memory:6.0f} MB", flush=True)
+                print(f"{case:8} {side}  micro-batch {micro_batch:3}  {seconds:6.1f} s  {memory:6.0f} MiB", flush=True)
         print(f"{case}: {best['peer'] / best['ours']:.1f}x faster, each side at its best micro-batch size\n")

@@ -32,7 +32,7 @@ SEARCH = {
     "micro_batch": (None, 32),
     "continuous_batching": (False, True),
 }
-TUNED = {"peer": START, "ours": START}
+TUNED = {"peer": START | {"prompts": 8, "updates": 4}, "ours": START | {"prompts": 32, "iterations": 2}}
 
 
 def train(side, task, seed, choice, seconds, stop_at_target=False):

@@ -8,8 +8,8 @@ from tests.processes import run_python
 from thinkless_trl.cli import COMMANDS
 
 SOURCE = Path(thinkless_trl.__file__).parent
-LAYERS = ["errors", "journal", "modes", "chat_template", "objective", "grading", "rewards", "recipes", "arguments"]
-LAYERS += ["generation", "data", "training", "evaluation", "cli"]
+LAYERS = ["errors", "output", "journal", "modes", "chat_template", "objective", "grading", "rewards"]
+LAYERS += ["recipes", "arguments", "generation", "data", "training", "evaluation", "cli"]
 
 
 def test_importing_and_help_load_no_heavy_library():

@@ -2,13 +2,14 @@
 
 import shutil
 import sys
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from .arguments import parse_flags
+from .arguments import option, parse_flags
 from .cli import run
 from .errors import ThinklessError
+from .output import check_output_dir
 
 _PARTS = ("warm", "hybrid", "eval", "report")
 _MARKER = ".thinkless-demo"
@@ -21,7 +22,7 @@ Scores = dict[tuple[str, str], dict[str, Any]]
 
 @dataclass
 class DemoArguments:
-    output_dir: str = field(default="runs/demo", metadata={"help": "An earlier demo in it is replaced."})
+    output_dir: str = option("runs/demo", "An earlier demo in it is replaced.")
     seed: int = 0
     warm_up_steps: int = 1000
     rl_steps: int = 480
@@ -60,8 +61,9 @@ def main(argv: list[str]) -> None:
 
 def _claim(folder: Path) -> Path:
     taken = [folder / part for part in _PARTS if (folder / part).exists()]
-    if folder.is_file() or (taken and not (folder / _MARKER).exists()):
-        raise ThinklessError(f"{[*taken, folder][0]} exists and is not a demo's. Choose another `--output_dir`.")
+    check_output_dir(folder)
+    if taken and not (folder / _MARKER).exists():
+        raise ThinklessError(f"{taken[0]} exists and is not a demo's. Choose another `--output_dir`.")
     for part in taken:
         shutil.rmtree(part)
     folder.mkdir(parents=True, exist_ok=True)

@@ -8,14 +8,10 @@ from .cli import run
 
 @dataclass
 class DialArguments:
-    evals: list[str] = option(  # noqa: RUF009
-        REQUIRED, "A hybrid model's evaluation with modes think and short, or one for each."
-    )
+    evals: list[str] = option(REQUIRED, "A hybrid model's evaluation with modes think and short, or one for each.")
     tolerance: float | None = option(None, "Points of accuracy that may be lost against always thinking; by default 1.")
     token_budget: float | None = option(None, "The most tokens that an answer may take on average.")
-    benchmarks: list[str] | None = option(  # noqa: RUF009
-        None, "Use only these. By default all, with each problem counted once."
-    )
+    benchmarks: list[str] | None = option(None, "Use only these. By default all, with each problem counted once.")
     held_out: float = option(0.5, "The share of the problems kept for reporting on the threshold.")
     seed: int = option(0, "For the split.")
     output_dir: str | None = option(None, "A new or empty folder for the whole curve, as dial.json and dial.png.")

@@ -14,7 +14,7 @@ from .generation.loading import ModelSource
 @dataclass
 class EvalArguments:
     output_dir: str | None = option(None, "Where answers and results go. Run the same command again to resume.")
-    benchmarks: list[str] | None = option(  # noqa: RUF009
+    benchmarks: list[str] | None = option(
         None, "Files, hub names or NAME=FILE. By default aime_2024 minerva_algebra math_500 gsm8k."
     )
     dataset_split: str | None = option(None, "For a hub dataset or a folder. By default test, where there is one.")
@@ -31,8 +31,8 @@ def main(argv: list[str]) -> None:
 
     from .evaluation.benchmarks import PAPER_BENCHMARKS, load_benchmarks
     from .evaluation.metrics import format_results
-    from .evaluation.output import check_output_dir
     from .evaluation.run import evaluate_model, regrade
+    from .output import check_output_dir
 
     if args.regrade:
         results = regrade(args.output_dir)

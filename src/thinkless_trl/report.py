@@ -9,8 +9,8 @@ from .cli import run
 @dataclass
 class ReportArguments:
     output_dir: str = option(REQUIRED, "Where report.html, report.md and the PNG files go.")
-    runs: list[str] = option([], "Folders of `thinkless rl`, or NAME=FOLDER.")  # noqa: RUF009
-    evals: list[str] = option([], "Evaluation folders, or NAME=FOLDER.")  # noqa: RUF009
+    runs: list[str] = option([], "Folders of `thinkless rl`, or NAME=FOLDER.")
+    evals: list[str] = option([], "Evaluation folders, or NAME=FOLDER.")
     title: str = option("Thinkless report", "The page's title.")
     tolerance: float | None = option(None, "The dial's goal: points of accuracy that may be lost; by default 1.")
     token_budget: float | None = option(None, "The dial's other goal: the most tokens an answer takes on average.")

@@ -9,9 +9,9 @@ from .errors import ThinklessError
 from .evaluation.baselines.rating import RATING_PROMPT, RATINGS, read_ratings
 from .evaluation.baselines.routing import Router
 from .evaluation.metrics import format_results
-from .evaluation.output import require_unused
 from .generation.hybrid import HybridModel
 from .generation.loading import ModelSource
+from .output import require_unused
 
 
 @dataclass

@@ -15,8 +15,8 @@ class ValveArguments:
     dataset_name: str = option(REQUIRED, "Pairs, as for `thinkless sft`. Only the short answers are used.")
     dataset_config: str | None = option(None, "The pairs' configuration.")
     dataset_train_split: str | None = option(None, "The pairs' split.")
-    strengths: list[float] = option(list(STRENGTHS), "0 is the reasoning model, 1 the LoRA as trained.")  # noqa: RUF009
-    benchmarks: list[str] | None = option(None, "As for `thinkless eval`. By default the paper's four.")  # noqa: RUF009
+    strengths: list[float] = option(list(STRENGTHS), "0 is the reasoning model, 1 the LoRA as trained.")
+    benchmarks: list[str] | None = option(None, "As for `thinkless eval`. By default the paper's four.")
     train_only: bool = option(False, "Save an adapter for each strength and stop, so that a server can load them.")
 
 

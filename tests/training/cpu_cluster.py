@@ -103,13 +103,18 @@ def main(backend, model, output):
     stratified = {"mode_sampling": "stratified", "ds3_gather_for_generation": False}
     train_on_own_samples(model, Path(output, "stratified"), **stratified, **backend_settings(backend))
 
-    for name, steps in (("unbroken", [4]), ("resumed", [2, 4])):
+    # An epoch is four steps, so the run resumes inside its second one.
+    for name, steps in (("unbroken", [7]), ("resumed", [5, 7])):
         for max_steps in steps:
-            settings = {"max_steps": max_steps, "save_strategy": "steps", "save_steps": 2, "learning_rate": 1e-3}
-            settings |= {"per_device_train_batch_size": 4, "lr_scheduler_type": "constant", "beta": 0.1}
-            trainer = rl_trainer(model, Path(output, name), **settings, **backend_settings(backend))
+            settings = {"max_steps": max_steps, "save_strategy": "steps", "save_steps": 5, "learning_rate": 1e-3}
+            settings |= {"per_device_train_batch_size": 2, "lr_scheduler_type": "constant", "beta": 0.1}
+            trainer = rl_trainer(
+                model, Path(output, name), shuffle_dataset=True, **settings, **backend_settings(backend)
+            )
             trainer.train(resume_from_checkpoint=max_steps != steps[0])
         trainer.save_model()
+    if backend != "ddp":
+        assert trainer.model_wrapped.get_data_types()[1] == torch.float32
     torch.distributed.destroy_process_group()
 
 

@@ -109,6 +109,15 @@ def test_checkpoints_wait_for_the_end_of_a_rollout(hybrid_folder, tmp_path):
         rl_trainer(tmp_path / "checkpoint-3", tmp_path, **settings).train(resume_from_checkpoint=True)
 
 
+def test_another_verifier_or_a_checkpoint_without_the_optimiser_is_not_resumed(hybrid_folder, tmp_path):
+    settings = {"save_strategy": "steps", "save_steps": 1, "save_only_model": True}
+    rl_trainer(hybrid_folder, tmp_path, **settings).train()
+    with pytest.raises(ThinklessError, match="no optimiser state"):
+        rl_trainer(hybrid_folder, tmp_path, **settings).train(True)
+    with pytest.raises(ThinklessError, match=r"save_only_model: True then(.|\n)*verifier: None then"):
+        rl_trainer(hybrid_folder, tmp_path, {"verifier": str.endswith}).train(True)
+
+
 def test_a_record_in_format_1_opens(tmp_path):
     stored = {
         "format_version": 1,

@@ -190,6 +190,16 @@ def test_bad_pairs_are_named(tmp_path, row, message):
 
 
 def test_an_unsaved_warm_up_cannot_be_its_own_reference(tmp_path):
-    trainer = sft_trainer(tmp_path)
-    with pytest.raises(ThinklessError, match="save_model"):
-        rl_trainer(trainer.model, tmp_path, {"processing_class": trainer.processing_class}, beta=0.1)
+    trainer = sft_trainer(tmp_path, trainer={"peft_config": LoraConfig(target_modules="all-linear")})
+    for model in (trainer.model, trainer.model.merge_and_unload()):
+        with pytest.raises(ThinklessError, match="save_model"):
+            rl_trainer(model, tmp_path, {"processing_class": trainer.processing_class}, beta=0.1)
+
+
+def test_the_save_that_push_to_hub_makes_is_merged_and_an_adapter_folder_is_explained(tmp_path):
+    trainer = sft_trainer(tmp_path, trainer={"peft_config": LoraConfig(target_modules="all-linear")})
+    trainer.save_model(_internal_call=True)
+    assert (tmp_path / "model.safetensors").exists()
+    assert not (tmp_path / "adapter_config.json").exists()
+    with pytest.raises(ThinklessError, match="holds a LoRA adapter"):
+        rl_trainer(tmp_path / "adapter", tmp_path)

@@ -20,6 +20,7 @@ from tests.training.support import (
     assert_same_update,
     load,
     paper_objective,
+    problems,
     rl_trainer,
     stratified_objective,
 )
@@ -84,6 +85,15 @@ def test_the_server_samples_from_the_latest_weights(hybrid_folder, tmp_path, syn
         trainer.train()
     assert server.engine.syncs == 3
     assert trainer.state.log_history[2]["sampling/sampling_logp_difference/max"] < 1e-3
+
+
+def test_skipped_answers_do_not_look_like_another_model(hybrid_folder, tmp_path):
+    given = {"reward_funcs": lambda prompts, **_: [1.0] * len(prompts), "eval_dataset": problems()}
+    with serving(hybrid_folder) as server:
+        trainer = rl_trainer(hybrid_folder, tmp_path, given, num_iterations=2, **through(server))
+        assert trainer.evaluate()["eval_think/importance_ratio"] == pytest.approx(1, abs=1e-3)
+        trainer.train()
+    assert trainer.state.log_history[0]["sampling/sampling_logp_difference/max"] < 1e-3
 
 
 def test_a_server_that_is_down(hybrid_folder, tmp_path):

@@ -26,9 +26,7 @@ class PairConfig:
     short_column: str | None = option(None, "The column of short answers, there or else in --dataset_name.")
 
     verified_only: bool = option(False, "Keep a pair only if both answers match the gold.")
-    exclude_benchmarks: list[str] = option(  # noqa: RUF009
-        [], "Drop problems that occur in these: short names, files or hub names."
-    )
+    exclude_benchmarks: list[str] = option([], "Drop problems that occur in these: short names, files or hub names.")
     max_prompts: int | None = option(None, "Stop after this many usable problems.")
     tokenizer_name: str | None = option(None, "Report lengths in this tokenizer's tokens, not in characters.")
 

@@ -17,8 +17,8 @@ from ..generation.sampling import as_messages
 from ..grading import final_answer, grade, timeout_count
 from ..journal import Journal, json_line
 from ..modes import END_THINK, Prompt
+from ..output import check_output_dir, replace_file
 from . import store
-from .output import check_output_dir, replace_file
 from .settings import EvalSettings, claim_folder
 
 if TYPE_CHECKING:

@@ -9,7 +9,7 @@ from ..arguments import as_list, option
 from ..errors import ThinklessError
 from ..generation.hybrid import HybridModel
 from ..generation.sampling import REQUESTED_MODES, Request, Sampling, not_hybrid
-from .output import read_versioned, write_versioned
+from ..output import read_versioned, write_versioned
 from .store import RESULTS, SAMPLES, SETTINGS
 
 PAPER_PROMPT = "Please reason step by step, and put your final answer within \\boxed{}.\n{problem}"
@@ -22,7 +22,7 @@ _FIXED_FOR_A_FOLDER = ("prompt_template", "temperature", "top_p", "max_new_token
 class EvalSettings:
     """The defaults are the paper's."""
 
-    modes: list[str] | None = option(None, "By default auto think short; auto for an ordinary model.")  # noqa: RUF009
+    modes: list[str] | None = option(None, "By default auto think short; auto for an ordinary model.")
     repeats: int = option(5, "Answers to each problem in each mode.")
     max_problems: int | None = option(None, "Use only the first problems of each benchmark.")
     prompt_template: str = option(PAPER_PROMPT, "The user message. {problem} is replaced; other braces are plain text.")

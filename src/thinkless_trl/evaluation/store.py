@@ -12,8 +12,8 @@ from ..errors import ThinklessError
 from ..generation.sampling import REQUESTED_MODES
 from ..journal import Journal, json_line
 from ..modes import MODES
+from ..output import read_versioned, replace_file, write_versioned
 from .metrics import Sample, summarise
-from .output import read_versioned, replace_file, write_versioned
 
 SAMPLES, RESULTS, SETTINGS = "samples.jsonl", "results.json", "settings.json"
 

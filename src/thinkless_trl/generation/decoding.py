@@ -4,14 +4,19 @@ It never reads the checkpoint's generation config, whose `top_k` or `top_p` coul
 """
 
 from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import nullcontext
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import PreTrainedModel
 
 from ..errors import ThinklessError
 from .kv_cache import new_cache
+
+# cuDNN builds and keeps a graph for each shape, which here changes with every token.
+_NOT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 class Token(NamedTuple):
@@ -87,14 +92,15 @@ class Decoder:
                     yield row, answers[row]
 
     def _forward(self, ids: Tensor, mask: Tensor, positions: Tensor) -> Tensor:
-        output = self._model(
-            input_ids=ids,
-            attention_mask=mask if self._padded else None,
-            position_ids=positions,
-            cache=self._cache,
-            use_cache=True,
-            logits_to_keep=1,
-        )
+        with sdpa_kernel(_NOT_CUDNN) if ids.is_cuda else nullcontext():
+            output = self._model(
+                input_ids=ids,
+                attention_mask=mask if self._padded else None,
+                position_ids=positions,
+                cache=self._cache,
+                use_cache=True,
+                logits_to_keep=1,
+            )
         return output.logits[:, -1].float()
 
 

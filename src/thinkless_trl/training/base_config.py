@@ -1,11 +1,12 @@
 """Settings and defaults that both stages share."""
 
 import os
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from transformers.utils import is_torch_bf16_gpu_available
 
+from ..arguments import option
 from ..errors import ThinklessError
 from ..modes import SHORT, THINK
 
@@ -24,24 +25,20 @@ class UnsetFloat(float):
     """A default, told apart from the same number given by the user."""
 
 
-def setting(default: Any, help: str, **metadata: Any) -> Any:
-    return field(default=default, metadata={"help": help, **metadata})
-
-
 @dataclass
 class HybridConfig(TrainingArguments):
-    think_token: str = setting(THINK, "The control token that opens a reasoning answer.")
-    short_token: str = setting(SHORT, "The control token that opens a short answer.")
-    max_tokens_per_micro_batch: int | None = setting(
+    think_token: str = option(THINK, "The control token that opens a reasoning answer.")
+    short_token: str = option(SHORT, "The control token that opens a short answer.")
+    max_tokens_per_micro_batch: int | None = option(
         None,
         "Padded tokens in one forward pass. By default, `per_device_train_batch_size` times the step's longest row.",
     )
-    update_batch_size: int | None = setting(
+    update_batch_size: int | None = option(
         None, "Rows in one update, over all processes. It sets `gradient_accumulation_steps`, unless that is given."
     )
-    gradient_accumulation_steps: int = setting(UnsetInt(1), "Batches on each process that make up one update.")
-    bf16: bool | None = setting(None, "Mixed precision in bf16. By default on where a GPU supports it.")
-    ddp_timeout: int = setting(6 * 3600, "Seconds that processes wait for each other; a long rollout takes hours.")
+    gradient_accumulation_steps: int = option(UnsetInt(1), "Batches on each process that make up one update.")
+    bf16: bool | None = option(None, "Mixed precision in bf16. By default on where a GPU supports it.")
+    ddp_timeout: int = option(6 * 3600, "Seconds that processes wait for each other; a long rollout takes hours.")
 
     def __post_init__(self) -> None:
         if self.bf16 is None:

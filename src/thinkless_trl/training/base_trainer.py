@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from accelerate.utils import broadcast_object_list, is_peft_model
 from transformers import Trainer
-from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, rotate_checkpoints
+from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, HubStrategy, rotate_checkpoints
 from trl.distributed import DistributedBackend
 
 from ..errors import ThinklessError
@@ -38,12 +38,22 @@ class HybridTrainerMixin(Trainer):
     def finish_setup(self, train_dataset: Any, **more_settings: Any) -> None:
         self._held_back: set[str] = set()
         self._train_in_float32()
-        if DistributedBackend(self.accelerator).is_zero3:
-            # Without it, DeepSpeed saves shards that transformers cannot load.
-            zero = self.accelerator.state.deepspeed_plugin.deepspeed_config["zero_optimization"]
-            zero["stage3_gather_16bit_weights_on_model_save"] = True
+        if self.is_deepspeed_enabled:
+            config = self.accelerator.state.deepspeed_plugin.deepspeed_config
+            # Without it, ZeRO-3 saves shards that transformers cannot load.
+            config.setdefault("zero_optimization", {})["stage3_gather_16bit_weights_on_model_save"] = True
+            # Summed in bf16 over hundreds of micro-batches, the control token's small gradient would round away.
+            config.setdefault("data_types", {}).setdefault("grad_accum_dtype", "fp32")
+        if self.is_fsdp_enabled and "FULL_STATE_DICT" not in str(self.accelerator.state.fsdp_plugin.state_dict_type):
+            raise ThinklessError("With a sharded state dict no model is saved. Set FSDP's to `FULL_STATE_DICT`.")
+        if self.args.push_to_hub and self._merges_on_save:
+            # An adapter pushed from a checkpoint would be applied a second time, on top of the merged weights.
+            self.args.require("hub_strategy", ("end", "every_save"), "a LoRA is pushed once, merged")
+            self.args.hub_strategy = HubStrategy.END
+        template = getattr(self.processing_class, "chat_template", None)
+        settings = describe_run(self.args, self.model, train_dataset, template) | more_settings
         # Shards differ by process, so the first one's fingerprint of the weights stands for all.
-        [self.run_settings] = broadcast_object_list([describe_run(self.args, self.model, train_dataset, more_settings)])
+        [self.run_settings] = broadcast_object_list([settings])
 
     def token_budget(self, longest_row: int) -> int:
         """By default no more than TRL would hold in its largest micro-batch."""
@@ -57,6 +67,10 @@ class HybridTrainerMixin(Trainer):
         backend = DistributedBackend(self.accelerator)
         return not (backend.is_zero3 or backend.is_fsdp or getattr(self.model, "is_quantized", False))
 
+    @property
+    def _merges_on_save(self) -> bool:
+        return is_peft_model(self.model) and self.can_merge_adapter
+
     def train(self, resume_from_checkpoint: str | Path | bool | None = None, *args: Any, **kwargs: Any) -> Any:
         """`resume_from_checkpoint=True` takes the last whole checkpoint, passing over one that a kill cut short."""
         if resume_from_checkpoint is True:
@@ -64,18 +78,20 @@ class HybridTrainerMixin(Trainer):
             if resume_from_checkpoint is None:
                 raise ThinklessError(f"{self.args.output_dir} holds no whole checkpoint to resume from.")
         if resume_from_checkpoint:
+            if self.args.save_only_model:
+                raise ThinklessError("`save_only_model` keeps no optimiser state to resume. Choose a new `output_dir`.")
             run_record.check_resumable(Path(resume_from_checkpoint), self.run_settings)
         return super().train(str(resume_from_checkpoint) if resume_from_checkpoint else None, *args, **kwargs)
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         """Save a plain model folder. A LoRA is merged into it, and kept beside it in `adapter/`."""
-        if _internal_call:
+        if _internal_call and output_dir is not None:  # a checkpoint; `push_to_hub` gives no folder
             super().save_model(output_dir, _internal_call=True)
             return
         folder = Path(output_dir or self.args.output_dir)
         if self.args.should_save:
             run_record.write(folder, self.run_settings, self.state.global_step, whole=False)
-        merge = is_peft_model(self.model) and self.can_merge_adapter
+        merge = self._merges_on_save
         super().save_model(str(folder / "adapter" if merge else folder), _internal_call=True)
         if self.args.should_save:
             if merge:
@@ -88,7 +104,7 @@ class HybridTrainerMixin(Trainer):
                 shutil.copy(Path(self.args.output_dir, "README.md"), folder)
             run_record.write(folder, self.run_settings, self.state.global_step, whole=True)
         self.accelerator.wait_for_everyone()
-        if self.args.push_to_hub:
+        if self.args.push_to_hub and not _internal_call:
             self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
 
     def create_model_card(self, *args: Any, **kwargs: Any) -> None:
@@ -111,6 +127,9 @@ class HybridTrainerMixin(Trainer):
                 model.float()
 
     def _run_epoch(self, *args: Any, **kwargs: Any) -> None:
+        # On several processes, the loader that skips to a resume point passes the epoch on to no sampler.
+        if hasattr(kwargs["train_dataloader"], "set_epoch"):
+            kwargs["train_dataloader"].set_epoch(kwargs["epoch"])
         # Resumed from its very last checkpoint, `Trainer` would make one update too many.
         if self.state.global_step < self.state.max_steps:
             super()._run_epoch(*args, **kwargs)

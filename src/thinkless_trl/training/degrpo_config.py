@@ -5,9 +5,10 @@ from typing import Any
 
 from trl import GRPOConfig
 
+from ..arguments import option
 from ..errors import ThinklessError
 from ..rewards import DEFAULT_GAMMA, check_gamma
-from .base_config import HybridConfig, UnsetFloat, setting
+from .base_config import HybridConfig, UnsetFloat
 
 ANSWERS_PER_MODE = 2
 
@@ -47,30 +48,30 @@ _REQUIRED: dict[str, tuple[tuple[Any, ...], str]] = {
 class DeGRPOConfig(HybridConfig, GRPOConfig):
     """`GRPOConfig` for Decoupled GRPO. With the defaults, the gradient is the paper's eq. 4."""
 
-    alpha: float = setting(
+    alpha: float = option(
         0.001, "Weight of the control token (eq. 4). The default suits answers of thousands of tokens."
     )
-    gamma: float = setting(
+    gamma: float = option(
         UnsetFloat(DEFAULT_GAMMA), "What a right <think> answer gives up against a right <short> one."
     )
-    decoupled: bool = setting(True, "False trains plain GRPO (eq. 1), for comparison.")
-    mode_sampling: str = setting(
+    decoupled: bool = option(True, "False trains plain GRPO (eq. 1), for comparison.")
+    mode_sampling: str = option(
         "policy",
         "'policy' lets the model choose each answer's mode; 'stratified' forces both modes for every prompt.",
         choices=["policy", "stratified"],
     )
-    max_short_length: int | None = setting(None, "Token limit for <short> answers, the control token included.")
-    max_think_truncation: float = setting(
+    max_short_length: int | None = option(None, "Token limit for <short> answers, the control token included.")
+    max_think_truncation: float = option(
         0.9, "Stop if the length limit cuts more than this share of the run's first <think> answers. 1 never stops."
     )
 
-    max_completion_length: int | None = setting(24576, "Token limit for an answer. The model's context lowers it.")
-    loss_type: str = setting("grpo", "Eq. 4 is built on the 'grpo' loss.")
-    scale_rewards: str = setting("none", "Advantages are not divided by the deviation.")
-    vllm_importance_sampling_mode: str = setting("token_truncate", "'token_truncate' or 'token_mask'.")
-    vllm_server_host: str = setting("127.0.0.1", "Address of the vLLM server.")
-    disable_dropout: bool = setting(True, "With dropout, the trained policy is not the one that was sampled.")
-    logging_steps: float = setting(1, "Log every this many steps.")
+    max_completion_length: int | None = option(24576, "Token limit for an answer. The model's context lowers it.")
+    loss_type: str = option("grpo", "Eq. 4 is built on the 'grpo' loss.")
+    scale_rewards: str = option("none", "Advantages are not divided by the deviation.")
+    vllm_importance_sampling_mode: str = option("token_truncate", "'token_truncate' or 'token_mask'.")
+    vllm_server_host: str = option("127.0.0.1", "Address of the vLLM server.")
+    disable_dropout: bool = option(True, "With dropout, the trained policy is not the one that was sampled.")
+    logging_steps: float = option(1, "Log every this many steps.")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -83,6 +84,8 @@ class DeGRPOConfig(HybridConfig, GRPOConfig):
             raise ThinklessError(
                 "`enable_thinking` in `chat_template_kwargs` forces a mode, so the model would never choose. Remove it."
             )
+        if {"every_n_layers", "offload"} & set(self.activation_checkpointing_kwargs or {}):
+            raise ThinklessError("TRL cannot restore `every_n_layers` or `offload` after a rollout. Remove them.")
         self.require("mode_sampling", ("policy", "stratified"), "the other choice is 'stratified'")
         self.require_positive("temperature", "max_completion_length", "max_short_length")
         if not self.alpha >= 0:

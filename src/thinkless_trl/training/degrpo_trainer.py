@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
+from trl.trainer.utils import get_callable_name
 
 from ..modes import ControlTokens
 from ..objective import scale_gradient, stratified_terms, token_advantages
@@ -13,7 +14,7 @@ from ..rewards import ThinklessReward, Verifier
 from . import guards
 from .degrpo_config import DeGRPOConfig
 from .lean_grpo import LeanGRPOTrainer
-from .loading import load_tokenizer, model_path, require_saved
+from .loading import as_model, load_tokenizer, model_path, require_saved
 from .monitor import Monitor
 from .rollouts import Rollouts
 from .unpadded_scoring import Scores
@@ -42,7 +43,7 @@ class DeGRPOTrainer(LeanGRPOTrainer):
         verifier: Verifier | None = None,
         **kwargs: Any,
     ) -> None:
-        model = str(model) if isinstance(model, Path) else model
+        model = as_model(model)
         args = args or DeGRPOConfig(f"{Path(model_path(model)).name}-DeGRPO")
         guards.check_trainer_arguments(args, kwargs | {"reward_funcs": reward_funcs, "verifier": verifier})
         if args.beta or args.use_vllm or processing_class is None:
@@ -65,7 +66,12 @@ class DeGRPOTrainer(LeanGRPOTrainer):
             super().__init__(model, reward_funcs, args, train_dataset, eval_dataset, processing_class, *more, **kwargs)
             self._rollouts = Rollouts(self, datasets)
         self._monitor = Monitor(self, paper_reward)
-        self.finish_setup(train_dataset, reward_funcs=self.reward_func_names, gamma=paper_reward and paper_reward.gamma)
+        self.finish_setup(
+            train_dataset,
+            reward_funcs=self.reward_func_names,
+            gamma=paper_reward and paper_reward.gamma,
+            verifier=paper_reward and paper_reward.verifier and get_callable_name(paper_reward.verifier),
+        )
 
     def compute_loss(
         self, model: torch.nn.Module, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None

@@ -11,23 +11,24 @@ from datasets import Dataset
 from transformers import PreTrainedTokenizerBase
 from trl import ModelConfig, get_peft_config, get_quantization_config
 
-from ..arguments import parse_flags
+from ..arguments import option, parse_flags
 from ..data.problems import drop_long_prompts, load_problems
 from ..errors import ThinklessError
+from ..output import check_output_dir
 from ..rewards import Verifier
 from . import run_record
-from .base_config import HybridConfig, setting
+from .base_config import HybridConfig
 
 Reader = Callable[..., Dataset]
 
 
 @dataclass
 class DataArguments:
-    dataset_name: str | None = setting(None, "A name on the Hub, or a local file or folder.")
-    dataset_config: str | None = setting(None, "The dataset's configuration.")
-    dataset_train_split: str | None = setting(None, "The split to train on.")
-    dataset_test_split: str = setting("test", "The split to evaluate on, with `--eval_strategy`.")
-    eval_dataset_name: str | None = setting(None, "Evaluate on this dataset instead of `dataset_test_split`.")
+    dataset_name: str | None = option(None, "A name on the Hub, or a local file or folder.")
+    dataset_config: str | None = option(None, "The dataset's configuration.")
+    dataset_train_split: str | None = option(None, "The split to train on.")
+    dataset_test_split: str = option("test", "The split to evaluate on, with `--eval_strategy`.")
+    eval_dataset_name: str | None = option(None, "Evaluate on this dataset instead of `dataset_test_split`.")
 
     def load(self, read: Reader, args: HybridConfig) -> tuple[Dataset, Dataset | None]:
         """The training set, and the evaluation set if the run evaluates."""
@@ -43,10 +44,10 @@ class DataArguments:
 
 @dataclass
 class ProblemArguments(DataArguments):
-    problem_column: str | None = setting(None, "The column with the problem, in a layout that is not known.")
-    answer_column: str | None = setting(None, "The column with the gold answer, in a layout that is not known.")
-    max_prompt_length: int = setting(1024, "Problems whose prompt has more tokens are dropped and counted.")
-    verifier: str | None = setting(None, "`module:function` of (response, answer) that replaces the maths grader.")
+    problem_column: str | None = option(None, "The column with the problem, in a layout that is not known.")
+    answer_column: str | None = option(None, "The column with the gold answer, in a layout that is not known.")
+    max_prompt_length: int = option(1024, "Problems whose prompt has more tokens are dropped and counted.")
+    verifier: str | None = option(None, "`module:function` of (response, answer) that replaces the maths grader.")
 
     def load_verifier(self) -> Verifier | None:
         try:
@@ -89,8 +90,7 @@ def parse(command: str, data_type: type, config_type: type, argv: list[str]) -> 
 
 
 def _check_output_folder(folder: Path) -> None:
-    if folder.is_file():
-        raise ThinklessError(f"`--output_dir` {folder} is a file. Give a folder.")
+    check_output_dir(folder)
     held = [path for pattern in ("*.safetensors", "*.bin", "checkpoint-*") for path in folder.glob(pattern)]
     if held and run_record.read(folder) is None and run_record.last_whole_checkpoint(folder) is None:
         raise ThinklessError(

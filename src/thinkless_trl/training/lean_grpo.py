@@ -92,13 +92,18 @@ class LeanGRPOTrainer(HybridTrainerMixin, GRPOTrainer):
 
     def _with_old_logps(self, batch: dict[str, Tensor]) -> dict[str, Tensor]:
         """Score just the tokens that have a gradient. Call it on each rollout once its advantages are final."""
-        if "old_per_token_logps" in batch and not self._every_token_counts:
+        if not self.model.training:
+            batch.pop("old_per_token_logps", None)  # Evaluation is on-policy.
+        elif "old_per_token_logps" in batch and not self._every_token_counts:
             answers = batch["completion_ids"]
             lengths = trained_lengths(batch, every_token_counts=False)
             trained = torch.arange(answers.shape[1], device=answers.device) < lengths[:, None]
             ids, mask = torch.cat([batch["prompt_ids"], answers], 1), torch.cat([batch["prompt_mask"], trained], 1)
             with torch.no_grad(), disable_gradient_checkpointing(self.model, self.args.activation_checkpointing_kwargs):
-                batch["old_per_token_logps"] = self._score_rollout(self.model, ids, mask, answers.shape[1])
+                old = self._score_rollout(self.model, ids, mask, answers.shape[1])
+            batch["old_per_token_logps"] = torch.where(
+                trained, old, batch.get("sampling_per_token_logps", old).nan_to_num()
+            )
         return batch
 
     def _score_rollout(self, model: torch.nn.Module, input_ids: Tensor, mask: Tensor, answer_width: int) -> Tensor:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 from weakref import WeakSet
 
@@ -13,6 +14,17 @@ from .base_config import HybridConfig
 
 # Warmed-up models whose `name_or_path` still names the model from before the warm-up.
 unsaved_models: WeakSet[PreTrainedModel] = WeakSet()
+
+
+def as_model(model: str | Path | PreTrainedModel) -> str | PreTrainedModel:
+    if not isinstance(model, str | Path):
+        return model
+    if Path(model, "adapter_config.json").exists():
+        raise ThinklessError(
+            f"{model} holds a LoRA adapter. Give the folder of the merged model, which `save_model()` writes, or in "
+            "Python a `PeftModel` loaded with `is_trainable=True`."
+        )
+    return str(model)
 
 
 def model_path(model: str | PreTrainedModel) -> str:

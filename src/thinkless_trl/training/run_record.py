@@ -1,14 +1,12 @@
 """`thinkless_run.json`: which settings made a checkpoint or saved model, and whether it was written to the end."""
 
-import json
-import os
 from pathlib import Path
 from typing import Any
 
 from ..errors import ThinklessError
+from ..output import read_versioned, write_versioned
 
 FILE_NAME = "thinkless_run.json"
-FORMAT_VERSION = 1
 
 Settings = dict[str, Any]
 
@@ -17,20 +15,12 @@ _LENGTH = ("max_steps", "num_train_epochs")
 
 def write(folder: Path, settings: Settings, step: int, whole: bool) -> None:
     folder.mkdir(parents=True, exist_ok=True)
-    record = {"format_version": FORMAT_VERSION, "whole": whole, "step": step, "settings": settings}
-    draft = folder / f".{FILE_NAME}.{os.getpid()}"
-    draft.write_text(json.dumps(record, indent=1), encoding="utf-8")
-    draft.replace(folder / FILE_NAME)
+    write_versioned(folder / FILE_NAME, {"whole": whole, "step": step, "settings": settings})
 
 
 def read(folder: Path) -> dict[str, Any] | None:
     path = folder / FILE_NAME
-    if not path.is_file():
-        return None
-    record = json.loads(path.read_text(encoding="utf-8"))
-    if record["format_version"] > FORMAT_VERSION:
-        raise ThinklessError(f"{folder} was written by a newer thinkless-trl. Upgrade the package to open it.")
-    return record
+    return read_versioned(path) if path.is_file() else None
 
 
 def is_whole(folder: Path) -> bool:

@@ -19,8 +19,8 @@ _SAMPLED_ROWS = 4096
 # Paths, logging, saving, evaluation, and choices of speed or memory that leave the update as it is.
 _FREE_TO_CHANGE = re.compile(
     r"""output_dir | resume_from_checkpoint | run_name | project | report_to | disable_tqdm | debug | local_rank
-    | (logging|log|trackio|save|hub|eval|do|ddp|dataloader|torch|fsdp|vllm_server|vllm_group)_.* | .*_eval(_.*)?
-    | push_to_hub | num_completions_to_print | include_.* | skip_memory_metrics | prediction_loss_only
+    | save_(?!only_model).* | (logging|log|trackio|hub|eval|do|ddp|dataloader|torch|fsdp|vllm_server|vllm_group)_.*
+    | .*_eval(_.*)? | push_to_hub | num_completions_to_print | include_.* | skip_memory_metrics | prediction_loss_only
     | enable_jit_checkpoint | load_best_model_at_end | metric_for_best_model | greater_is_better
     | restore_callback_states_from_checkpoint | model_init_kwargs | trust_remote_code | chat_template_path
     | (activation|gradient)_checkpointing.* | activation_offloading | deepspeed | ds3_gather_for_generation
@@ -33,7 +33,7 @@ _FREE_TO_CHANGE = re.compile(
 _ADAPTER_ORIGIN = ("base_model_name_or_path", "revision", "peft_version", "inference_mode", "auto_mapping")
 
 
-def describe_run(args: HybridConfig, model: PreTrainedModel, dataset: Any, more: Settings) -> Settings:
+def describe_run(args: HybridConfig, model: PreTrainedModel, dataset: Any, chat_template: Any) -> Settings:
     names = [field.name for field in dataclasses.fields(args) if not _FREE_TO_CHANGE.fullmatch(field.name)]
     settings = {name: getattr(args, name) for name in names} | {
         "rows_per_update": args.per_device_train_batch_size * args.gradient_accumulation_steps * args.world_size,
@@ -41,12 +41,13 @@ def describe_run(args: HybridConfig, model: PreTrainedModel, dataset: Any, more:
         "zero_stage": args.deepspeed_plugin.zero_stage if args.deepspeed_plugin else None,
         "dataset": _digest(_sample_rows(dataset)),
         "initial_model": _digest(_sample_weights(model)),
+        "chat_template": _digest(chat_template),
         "peft": is_peft_model(model),
     }
     if is_peft_model(model):
         adapter = model.active_peft_config.to_dict()
         settings |= {f"peft.{name}": value for name, value in adapter.items() if name not in _ADAPTER_ORIGIN}
-    return json.loads(json.dumps(settings | more, default=_plain))
+    return json.loads(json.dumps(settings, default=_plain))
 
 
 def _sample_rows(dataset: Any) -> Any:

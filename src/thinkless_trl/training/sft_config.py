@@ -4,15 +4,16 @@ from dataclasses import dataclass
 
 from trl import SFTConfig
 
+from ..arguments import option
 from ..errors import ThinklessError
-from .base_config import HybridConfig, setting
+from .base_config import HybridConfig
 
 
 @dataclass
 class HybridSFTConfig(HybridConfig, SFTConfig):
     """`SFTConfig` for paired distillation. Batch sizes count samples, and a pair is two samples."""
 
-    max_length: int | None = setting(16384, "Longer samples are clipped. The model's context lowers it.")
+    max_length: int | None = option(16384, "Longer samples are clipped. The model's context lowers it.")
 
     def __post_init__(self) -> None:
         super().__post_init__()

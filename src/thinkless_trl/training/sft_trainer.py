@@ -19,7 +19,7 @@ from ..errors import ThinklessError
 from ..modes import ControlTokens, context_length
 from .base_trainer import HybridTrainerMixin
 from .control_tokens import add_control_tokens, expose_head_bias, with_trainable_tokens
-from .loading import load_model, load_tokenizer, model_path, unsaved_models
+from .loading import as_model, load_model, load_tokenizer, model_path, unsaved_models
 from .micro_batches import Row, accumulate, share_rows
 from .policy_access import inference_model, opening_logits
 from .sft_config import HybridSFTConfig
@@ -49,7 +49,7 @@ class HybridSFTTrainer(HybridTrainerMixin, SFTTrainer):
         processing_class: Any = None,
         **kwargs: Any,
     ) -> None:
-        model = str(model) if isinstance(model, Path) else model
+        model = as_model(model)
         args = args or HybridSFTConfig(f"{Path(model_path(model)).name}-warm")
         _check_arguments(args, train_dataset, kwargs)
         set_seed(args.seed)
@@ -77,7 +77,7 @@ class HybridSFTTrainer(HybridTrainerMixin, SFTTrainer):
             )
         expose_head_bias(self.model)
         self._stop_at_end_of_turn()
-        unsaved_models.add(self.model)
+        unsaved_models.update((self.model, model))
         self.finish_setup(train_dataset)
 
     def training_step(self, model: torch.nn.Module, inputs: Any, num_items_in_batch: Any = None) -> Tensor:

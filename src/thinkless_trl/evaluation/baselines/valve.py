@@ -16,7 +16,7 @@ from ...errors import ThinklessError
 from ...generation.hybrid import HybridModel
 from ...generation.loading import ModelSource
 from ...modes import END_THINK, THINK, single_token_id
-from ..output import new_folder, read_versioned, require_unused, write_versioned
+from ...output import new_folder, read_versioned, require_unused, write_versioned
 from ..settings import EvalSettings
 
 if TYPE_CHECKING:

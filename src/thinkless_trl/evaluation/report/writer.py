@@ -3,9 +3,9 @@
 from pathlib import Path
 
 from ...errors import ThinklessError
+from ...output import check_output_dir, new_folder, replace_file, write_versioned
 from ..dial import Choice, Dial, check_goal
 from ..outcomes import read_problems
-from ..output import check_output_dir, new_folder, replace_file, write_versioned
 from ..store import SAMPLES, read_results
 from . import sections
 from .document import Image, to_html, to_markdown

@@ -8,7 +8,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from ..errors import ThinklessError
+from .errors import ThinklessError
 
 logger = logging.getLogger(__name__)
 
