@@ -1,13 +1,14 @@
 PYTHON ?= python3
-BIN := .venv/bin
+VENV ?= .venv
+BIN := $(VENV)/bin
 
-.PHONY: install demo test test-slow lint train bench findings
+.PHONY: install demo test test-slow test-lowest lint train bench findings
 
-install: .venv/installed
+install: $(VENV)/installed
 
 # Without a GPU, try for torch's CPU build first: from pip's own sources, then from PyTorch's index through uv.
-.venv/installed: pyproject.toml
-	$(PYTHON) -m venv .venv
+$(VENV)/installed: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
 	nvidia-smi >/dev/null 2>&1 || $(BIN)/pip show -q torch 2>/dev/null \
 		|| $(BIN)/pip install -q torch==2.13.0+cpu 2>/dev/null \
 		|| { $(BIN)/pip install -q uv && $(BIN)/uv pip install -q --python $(BIN)/python --torch-backend cpu torch; } \
@@ -24,6 +25,14 @@ test: install
 test-slow: install
 	$(BIN)/pytest -m slow
 
+# The same tests in a second environment, with each dependency at the lowest version that pyproject.toml allows.
+LOWEST = import re, tomllib; needs = tomllib.load(open("pyproject.toml", "rb"))["project"]["dependencies"]; \
+	print(*(re.sub(r">=([\d.]+).*", r"==\1", need) for need in needs), sep="\n")
+test-lowest:
+	$(MAKE) install VENV=.venv-lowest
+	$(PYTHON) -c '$(LOWEST)' | .venv-lowest/bin/pip install -q -r /dev/stdin
+	$(MAKE) test VENV=.venv-lowest
+
 lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -35,10 +44,10 @@ ACCELERATE ?= configs/accelerate/ddp.yaml
 SERVER_GPUS ?= 0,1
 TRAIN_GPUS ?= 2,3
 
-.venv/bin/vllm: | .venv/installed
+$(BIN)/vllm: | $(VENV)/installed
 	$(BIN)/pip install -q -e ".[vllm,deepspeed]"
 
-train: .venv/bin/vllm
+train: $(BIN)/vllm
 	PATH="$(CURDIR)/$(BIN):$$PATH" exec thinkless launch --config $(CONFIG) --accelerate_config $(ACCELERATE) \
 		--server_gpus $(SERVER_GPUS) --train_gpus $(TRAIN_GPUS) $(ARGS)
 

@@ -91,9 +91,8 @@ def merged(seed):
 def warm_up_study(seeds):
     ways = {
         "full, 800 pairs": lambda seed: paired(seed, 800),
-        "full, 3,200 pairs": lambda seed: paired(seed, 3200),
-        "full, 12,800 pairs": lambda seed: paired(seed, 12_800),
-        "LoRA, 12,800 pairs": lambda seed: paired(seed, 12_800, lora=True),
+        "full, 9,600 pairs": lambda seed: paired(seed, 9600),
+        "LoRA, 9,600 pairs": lambda seed: paired(seed, 9600, lora=True),
         "merging": merged,
     }
 
@@ -130,10 +129,10 @@ def baselines(seed):
     for path, result in evaluate_valve(folder / "valve", problems, (0.25, 0.5, 1), settings).items():
         results[f"CoT-Valve {path.name}"] = result
     results["router, random"] = Router(folder / "long", folder / "short").at_random(folder / "random", seed=seed)
-    warm = WORK / "warm-ups" / f"full-12800-{seed}"
-    warm = warm if (warm / "config.json").exists() else paired(seed, 12_800)
+    warm = WORK / "warm-ups" / f"full-9600-{seed}"
+    warm = warm if (warm / "config.json").exists() else paired(seed, 9600)
     results["Thinkless"] = evaluate(
-        train_toy(str(warm), folder / "hybrid", seed=seed, max_steps=320, disable_tqdm=True), "ours"
+        train_toy(str(warm), folder / "hybrid", seed=seed, max_steps=240, disable_tqdm=True), "ours"
     )
     return {name: result["results"][0] for name, result in results.items()}
 

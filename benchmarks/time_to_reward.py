@@ -128,7 +128,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--tune", nargs="*", choices=list(TUNED))
     parser.add_argument("--tasks", nargs="+", choices=list(TARGETS), default=list(TARGETS))
-    parser.add_argument("--seconds", type=float, default=80, help="the longest that one run may train")
+    parser.add_argument("--seconds", type=float, default=60, help="the longest that one run may train")
     flags = parser.parse_args()
     one_quiet_thread()
     if flags.tune is None:

@@ -22,7 +22,7 @@ from thinkless_trl.modes import encode_prompts
 from thinkless_trl.training import run_record
 from thinkless_trl.training.toy_runs import warm_up_toy
 
-TASKS = {"sum": DIGIT_SUM, "product": SMUDGED_PRODUCT, "long_sum": replace(DIGIT_SUM, echoes=4)}
+TASKS = {"sum": DIGIT_SUM, "product": SMUDGED_PRODUCT, "long_sum": replace(DIGIT_SUM, echoes=2)}
 WORK = Path("runs/benchmarks")
 
 

@@ -4,6 +4,7 @@ import os
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+import torch
 from transformers.utils import is_torch_bf16_gpu_available
 
 from ..arguments import option
@@ -37,12 +38,14 @@ class HybridConfig(TrainingArguments):
         None, "Rows in one update, over all processes. It sets `gradient_accumulation_steps`, unless that is given."
     )
     gradient_accumulation_steps: int = option(UnsetInt(1), "Batches on each process that make up one update.")
+    dataloader_pin_memory: bool = option(True, "Pin batches in memory, where there is a GPU.")
     bf16: bool | None = option(None, "Mixed precision in bf16. By default on where a GPU supports it.")
     ddp_timeout: int = option(6 * 3600, "Seconds that processes wait for each other; a long rollout takes hours.")
 
     def __post_init__(self) -> None:
         if self.bf16 is None:
             self.bf16 = not (self.fp16 or self.use_cpu) and is_torch_bf16_gpu_available()
+        self.dataloader_pin_memory = self.dataloader_pin_memory and torch.accelerator.is_available()
         if self.think_token == self.short_token or not (self.think_token and self.short_token):
             raise ThinklessError("`think_token` and `short_token` must be two different tokens.")
         self.require_positive("max_tokens_per_micro_batch", "update_batch_size", "per_device_train_batch_size")

@@ -4,9 +4,11 @@ Targets are joined to the rendered prompt here and never pass through the chat t
 reasoning or add a think block.
 """
 
+import logging
 from collections.abc import Iterator
 from typing import Any
 
+from datasets import Dataset
 from transformers import PreTrainedTokenizerBase
 from trl.trainer.utils import RepeatSampler
 
@@ -22,9 +24,25 @@ from ..modes import (
     ends_in_control_token,
     thinks_inside,
 )
+from .sft_config import HybridSFTConfig
+
+logger = logging.getLogger(__name__)
 
 COLUMNS = ("prompt", "think", "short")
 IGNORED = -100
+
+
+def check_pairs(dataset: Any) -> list[str]:
+    """Returns all of the dataset's columns."""
+    first = None if dataset is None else next(iter(dataset), None)
+    if first is None:
+        raise ThinklessError("The trainer needs a dataset with at least one pair.")
+    if missing := [column for column in COLUMNS if column not in first]:
+        raise ThinklessError(
+            f"The dataset lacks the column `{missing[0]}`; it has {', '.join(first)}. The warm-up needs `prompt`, "
+            "`think` and `short`, as `thinkless pairs` writes them."
+        )
+    return list(first)
 
 
 def tokenize_pairs(
@@ -76,6 +94,17 @@ def _body(text: Any, mode: Mode, token: str, row: int) -> str:
     if mode == "short" and thinks_inside(text):
         raise ThinklessError(f"Row {row}'s `short` holds a think block. Remove it, or check the two columns' order.")
     return text
+
+
+def count_samples(pairs: int, samples: Dataset, args: HybridSFTConfig) -> dict[str, int]:
+    clipped, dropped = int(samples.with_format("numpy")["clipped"][:].sum()), pairs - len(samples) // 2
+    if args.process_index == 0:
+        logger.log(
+            logging.WARNING if dropped or clipped > len(samples) // 10 else logging.INFO,
+            "%d of %d samples are clipped at max_length=%s; %d pairs are dropped, as their prompt fills it.",
+            *(clipped, len(samples), args.max_length, dropped),
+        )
+    return {"clipped_samples": clipped, "dropped_pairs": dropped}
 
 
 class PairSampler(RepeatSampler):

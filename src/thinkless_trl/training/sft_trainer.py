@@ -23,7 +23,7 @@ from .loading import as_model, load_model, load_tokenizer, model_path, unsaved_m
 from .micro_batches import Row, accumulate, share_rows
 from .policy_access import inference_model, opening_logits
 from .sft_config import HybridSFTConfig
-from .sft_samples import COLUMNS, IGNORED, PairSampler, tokenize_pairs
+from .sft_samples import IGNORED, PairSampler, check_pairs, count_samples, tokenize_pairs
 
 logger = logging.getLogger(__name__)
 
@@ -133,7 +133,7 @@ class HybridSFTTrainer(HybridTrainerMixin, SFTTrainer):
         if self._tokenizer.chat_template or not isinstance(next(iter(dataset))["prompt"], str):
             adapt_chat_template(self._tokenizer, args.think_token, args.short_token)
             processing_class.chat_template = self._tokenizer.chat_template
-        columns, sized = _check_pairs(dataset), isinstance(dataset, Dataset)
+        columns, sized = check_pairs(dataset), isinstance(dataset, Dataset)
         with args.main_process_first():
             samples = dataset.map(
                 tokenize_pairs,
@@ -155,21 +155,11 @@ class HybridSFTTrainer(HybridTrainerMixin, SFTTrainer):
             first = islice(samples, 0, 2 * _BALANCE_PAIRS, 2)
             self._balance_prompts = [sample["input_ids"][: sample["labels"].count(IGNORED)] for sample in first]
             if sized:
-                self._count_samples(len(dataset), samples, args)
+                self._sample_counts = count_samples(len(dataset), samples, args)
         if not packing:
             args = copy.copy(args)
             args.max_length = None  # Clipped already, which saves TRL two more passes over the data.
         return super()._prepare_dataset(samples.remove_columns("clipped"), processing_class, args, packing, None, name)
-
-    def _count_samples(self, pairs: int, samples: Dataset, args: HybridSFTConfig) -> None:
-        clipped, dropped = int(samples.with_format("numpy")["clipped"][:].sum()), pairs - len(samples) // 2
-        self._sample_counts = {"clipped_samples": clipped, "dropped_pairs": dropped}
-        if args.process_index == 0:
-            logger.log(
-                logging.WARNING if dropped or clipped > len(samples) // 10 else logging.INFO,
-                "%d of %d samples are clipped at max_length=%s; %d pairs are dropped, as their prompt fills it.",
-                *(clipped, len(samples), args.max_length, dropped),
-            )
 
     def _get_train_sampler(self, train_dataset: Any = None) -> Any:
         dataset, args = self.train_dataset if train_dataset is None else train_dataset, self.args
@@ -192,17 +182,4 @@ def _check_arguments(args: HybridSFTConfig, train_dataset: Any, kwargs: dict[str
         )
     if kwargs.get("formatting_func"):
         raise ThinklessError("`formatting_func` cannot be used. Map the dataset to `prompt`, `think` and `short`.")
-    _check_pairs(train_dataset)
-
-
-def _check_pairs(dataset: Any) -> list[str]:
-    """Returns all of the dataset's columns."""
-    first = None if dataset is None else next(iter(dataset), None)
-    if first is None:
-        raise ThinklessError("The trainer needs a dataset with at least one pair.")
-    if missing := [column for column in COLUMNS if column not in first]:
-        raise ThinklessError(
-            f"The dataset lacks the column `{missing[0]}`; it has {', '.join(first)}. The warm-up needs `prompt`, "
-            "`think` and `short`, as `thinkless pairs` writes them."
-        )
-    return list(first)
+    check_pairs(train_dataset)
