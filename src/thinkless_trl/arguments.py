@@ -22,6 +22,14 @@ def as_list(values: Any) -> list[Any]:
     return [values] if isinstance(values, str | int | float) else list(values)
 
 
+def quick_help(argv: list[str], text: str | None) -> list[str]:
+    """For a command whose full list of flags needs torch: `--help` prints `text`, and `--help_all` the list."""
+    if {"-h", "--help"} & set(argv):
+        print(text, end="")
+        raise SystemExit(0)
+    return ["--help" if word == "--help_all" else word for word in argv]
+
+
 def parse_flags(command: str, argv: list[str], *types: type, epilog: str | None = None) -> tuple[Any, ...]:
     """One instance of each dataclass."""
     from trl import TrlParser

@@ -1,9 +1,32 @@
-"""`thinkless rl`: stage 2, Decoupled GRPO."""
+"""usage: thinkless rl [flags]
 
+Stage 2: teach the choice with Decoupled GRPO, starting from a warmed-up model.
+
+  --model_name_or_path M    a model folder or a name on the Hub
+  --dataset_name D          problems: a local file, a name on the Hub, or deepscaler
+  --output_dir O            the same command again resumes the run in it
+  --config FILE             a YAML file of flags; `thinkless recipes` lists the shipped ones
+  --use_peft                train a LoRA, which is merged when saved
+  --update_batch_size N     rows in one update, over all processes
+  --alpha A                 weight of the control token (0.001)
+  --gamma G                 what a right <think> answer gives up (0.5)
+  --decoupled false         train plain GRPO instead
+  --mode_sampling S         policy, or stratified to force both modes for every prompt
+  --max_completion_length N token limit for an answer (24576, or the context)
+  --max_short_length N      token limit for a <short> answer
+  --max_prompt_length N     longer prompts are dropped (1024)
+  --verifier MODULE:NAME    a function of (response, answer) that replaces the maths grader
+  --use_vllm                generate with vLLM
+  --help_all                these and all of TRL's flags, which take a few seconds to load
+"""
+
+from .arguments import quick_help
 from .cli import run
 
 
 def main(argv: list[str]) -> None:
+    argv = quick_help(argv, __doc__)
+
     from .training.degrpo_config import DeGRPOConfig
     from .training.degrpo_trainer import DeGRPOTrainer
     from .training.flags import ProblemArguments, parse

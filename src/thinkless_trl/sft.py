@@ -1,9 +1,24 @@
-"""`thinkless sft`: stage 1, paired distillation."""
+"""usage: thinkless sft [flags]
 
+Stage 1: teach both styles by paired distillation.
+
+  --model_name_or_path M    a model folder or a name on the Hub
+  --dataset_name D          pairs with the columns prompt, think and short
+  --output_dir O            the same command again resumes the run in it
+  --config FILE             a YAML file of flags; `thinkless recipes` lists the shipped ones
+  --use_peft                train a LoRA, which is merged when saved
+  --update_batch_size N     rows in one update, over all processes
+  --max_length N            longer samples are clipped (16384, or the context)
+  --help_all                these and all of TRL's flags, which take a few seconds to load
+"""
+
+from .arguments import quick_help
 from .cli import run
 
 
 def main(argv: list[str]) -> None:
+    argv = quick_help(argv, __doc__)
+
     from .data.pair_files import load_pairs
     from .training.flags import DataArguments, parse
     from .training.resume import train_to_the_end

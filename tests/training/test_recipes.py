@@ -1,6 +1,7 @@
 """Every shipped recipe parses, and trains a tiny model for two steps."""
 
 import json
+import re
 
 import pytest
 from accelerate.commands.config.config_args import load_config_from_file
@@ -51,3 +52,13 @@ def test_accelerate_reads_its_configs(recipe):
     config = load_config_from_file(str(recipes_folder() / recipe))
     assert config.num_processes >= 4
     assert config.distributed_type == ("DEEPSPEED" if config.deepspeed_config else "MULTI_GPU")
+
+
+@pytest.mark.parametrize("stage", [sft, rl])
+def test_the_quick_help_names_only_real_flags(stage, capsys):
+    flags = {}
+    for asked in ("--help", "--help_all"):
+        with pytest.raises(SystemExit):
+            stage.main([asked])
+        flags[asked] = set(re.findall(r"--\w+", capsys.readouterr().out))
+    assert flags["--help"] - flags["--help_all"] == {"--config", "--help_all"}
