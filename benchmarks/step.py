@@ -1,4 +1,4 @@
-"""One default-config step against the stock-TRL port, on the same answers: python -m benchmarks.step [tiny] [smollm2]
+"""One default-config step against the stock-TRL port, on the same answers: python -m benchmarks.step [CASE ...]
 
 The model does all its real work, but a hook then replaces its logits with a countdown, so that each row has a scripted
 length on both sides. Lengths are log-normal, fitted to real traces and scaled down. Half the rows are long, so that
@@ -8,11 +8,12 @@ nearly every row has an advantage and little can be skipped.
 import random
 import sys
 import time
+from itertools import product
 from statistics import NormalDist
 
 import torch
 from datasets import Dataset
-from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
+from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig, TrainerCallback
 
 from benchmarks.measure import with_peak_memory
 from benchmarks.peer import stock_port
@@ -23,7 +24,8 @@ SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # Median tokens in DeepSeek-R1's and instruction models' answers to GSM8K and MATH, and their logs' spread.
 PROMPT, THINK, SHORT, SPREAD = 70, 1100, 190, 0.7
 # Rows, what lengths are divided by, and the micro-batch sizes that each side may choose from.
-CASES = {"tiny": (64, 10, (2, 8, 32)), "smollm2": (48, 40, (4,))}
+CASES = {"tiny": (64, 10, (2, 8, 32)), "smollm2": (48, 40, (2, 8)), "smollm2-long": (48, 10, (2,))}
+SIDES = {"peer": {}, "peer, static cache": {"cache_implementation": "static"}, "ours": {}}
 COUNTDOWN = 100
 
 
@@ -32,7 +34,7 @@ def script(rows, scale):
     rng = random.Random(0)
     quantiles = [NormalDist(0, SPREAD).inv_cdf((index + 0.5) / (rows // 2)) for index in range(rows // 2)]
     answers = [
-        (3 + round(median / scale * torch.e**quantile), reward if rng.random() < 0.8 else -1.0)
+        (max(3, round(median / scale * torch.e**quantile)), reward if rng.random() < 0.8 else -1.0)
         for median, reward in ((THINK, 0.5), (SHORT, 1.0))
         for quantile in quantiles
     ]
@@ -43,7 +45,7 @@ def script(rows, scale):
 def load(case):
     tokenizer = AutoTokenizer.from_pretrained(SMOLLM2)
     tokenizer.add_tokens(["<think>", "<short>"])
-    if case == "smollm2":
+    if case != "tiny":
         model = AutoModelForCausalLM.from_pretrained(SMOLLM2, dtype=torch.float32)
         model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
         return model, tokenizer
@@ -71,7 +73,16 @@ def count_down(model, tokenizer, lengths):
     model.get_output_embeddings().register_forward_hook(replace)
 
 
+class StepClock(TrainerCallback):
+    def __init__(self):
+        self.ends = []
+
+    def on_step_end(self, *_, **__):
+        self.ends.append(time.perf_counter())
+
+
 def one_step(case, side, micro_batch):
+    """The second step's seconds: the first also allocates the optimiser's state."""
     one_quiet_thread()
     rows, scale, _ = CASES[case]
     (model, tokenizer), (lengths, rewards) = load(case), script(rows, scale)
@@ -86,28 +97,28 @@ def one_step(case, side, micro_batch):
         "per_device_train_batch_size": micro_batch,
         "gradient_accumulation_steps": rows // micro_batch,
         "max_completion_length": max(lengths),
-        "max_steps": 1,
+        "max_steps": 2,
         "use_cpu": True,
         "bf16": False,
         "save_strategy": "no",
         "disable_tqdm": True,
-    }
-    if side == "peer":
+    } | SIDES[side]
+    if side != "ours":
         trainer = stock_port(model, reward, prompts, WORK / "step", 0.001, tokenizer, **settings)
     else:
         trainer = DeGRPOTrainer(model, reward, DeGRPOConfig(str(WORK / "step"), **settings), prompts, None, tokenizer)
-    started = time.perf_counter()
+    trainer.add_callback(clock := StepClock())
     with silence():
         trainer.train()
-    return time.perf_counter() - started
+    return clock.ends[1] - clock.ends[0]
 
 
 if __name__ == "__main__":
-    for case in sys.argv[1:] or CASES:
+    for case in sys.argv[1:] or ("tiny", "smollm2"):
         best = {}
-        for micro_batch in CASES[case][2]:
-            for side in ("peer", "ours"):
-                seconds, memory = with_peak_memory(one_step, case, side, micro_batch)
-                best[side] = min(best.get(side, seconds), seconds)
-                print(f"{case:8} {side}  micro-batch {micro_batch:3}  {seconds:6.1f} s  {memory:6.0f} MiB", flush=True)
-        print(f"{case}: {best['peer'] / best['ours']:.1f}x faster, each side at its best micro-batch size\n")
+        for micro_batch, side in product(CASES[case][2], SIDES):
+            seconds, memory = with_peak_memory(one_step, case, side, micro_batch)
+            best[side] = min(best.get(side, seconds), seconds)
+            print(f"{case}  {side:18}  micro-batch {micro_batch:2}  {seconds:6.1f} s  {memory:6.0f} MiB", flush=True)
+        ours = best.pop("ours")
+        print(f"{case}: {min(best.values()) / ours:.1f}x faster, each side at its best\n")

@@ -1,12 +1,12 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from thinkless_trl.training.micro_batches import deal
+from thinkless_trl.training.micro_batches import Budget, deal
 
 
 @given(st.lists(st.integers(1, 30_000), max_size=60), st.integers(1, 60_000), st.integers(1, 8))
 def test_every_row_is_dealt_once_within_the_budget_and_processes_keep_in_step(lengths, budget, processes):
-    plan = deal(lengths, budget, processes)
+    plan = deal(lengths, Budget(budget, 256), processes)
     assert sorted(row for batches in plan for batch in batches for row in batch if row is not None) == [
         *range(len(lengths))
     ]
@@ -21,4 +21,6 @@ def test_every_row_is_dealt_once_within_the_budget_and_processes_keep_in_step(le
 
 
 def test_short_rows_are_not_padded_to_long_ones():
-    assert deal([600, 100, 100, 610, 100], 10_000, 1) == [[[3, 0], [1, 2, 4]]]
+    lengths = [600, 100, 100, 610, 160]
+    assert deal(lengths, Budget(10_000, 256), 1) == [[[3, 0], [4, 1, 2]]]
+    assert deal(lengths, Budget(10_000, 32), 1) == [[[3, 0], [4], [1, 2]]]

@@ -16,6 +16,7 @@ from ..errors import ThinklessError
 from . import run_record
 from .base_config import HybridConfig
 from .export import add_usage_to_model_card, save_merged
+from .micro_batches import Budget
 from .run_settings import describe_run
 
 logger = logging.getLogger(__name__)
@@ -55,9 +56,12 @@ class HybridTrainerMixin(Trainer):
         # Shards differ by process, so the first one's fingerprint of the weights stands for all.
         [self.run_settings] = broadcast_object_list([settings])
 
-    def token_budget(self, longest_row: int) -> int:
+    def token_budget(self, longest_row: int) -> Budget:
         """By default no more than TRL would hold in its largest micro-batch."""
-        return self.args.max_tokens_per_micro_batch or self.args.per_device_train_batch_size * longest_row
+        tokens = self.args.max_tokens_per_micro_batch or self.args.per_device_train_batch_size * longest_row
+        # Beside a pass's fixed cost a token is cheap, except where a CPU runs a model of some size.
+        dear = self.args.device.type == "cpu" and getattr(self.model.config, "hidden_size", 0) >= 256
+        return Budget(tokens, padding=32 if dear else 256)
 
     def can_checkpoint(self) -> bool:
         return True

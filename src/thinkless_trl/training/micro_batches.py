@@ -6,7 +6,7 @@ number of rows, because TRL gathers a metric for each row.
 
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from accelerate import Accelerator, DistributedType
@@ -15,23 +15,27 @@ from torch import Tensor
 
 Row = dict[str, Any]
 
-# About what one more forward pass costs, in tokens.
-_TOLERATED_PADDING = 256
+
+class Budget(NamedTuple):
+    """The most padded tokens in a pass, and the padding that costs about as much as one more pass."""
+
+    tokens: int
+    padding: int
 
 
-def cut_by_tokens(lengths: Sequence[int], budget: int) -> list[slice]:
+def cut_by_tokens(lengths: Sequence[int], budget: Budget) -> list[slice]:
     """Cut lengths, sorted longest first, into runs that fit the budget once padded and hold little padding."""
     cuts, start, padding = [], 0, 0
     for index, length in enumerate(lengths):
         padding += lengths[start] - length
         padded = (index - start + 1) * lengths[start]
-        if index > start and (padded > budget or padding > max(_TOLERATED_PADDING, padded // 16)):
+        if index > start and (padded > budget.tokens or padding > max(budget.padding, padded // 16)):
             cuts.append(slice(start, index))
             start, padding = index, 0
     return [*cuts, slice(start, len(lengths))]
 
 
-def deal(lengths: Sequence[int], budget: int, processes: int) -> list[list[list[int | None]]]:
+def deal(lengths: Sequence[int], budget: Budget, processes: int) -> list[list[list[int | None]]]:
     """Row numbers by process, then by micro-batch. None marks a gap, to be filled by a row of no weight."""
     order: list[int | None] = [*sorted(range(len(lengths)), key=lambda row: -lengths[row])]
     order += [None] * (-len(order) % processes if order else processes)
@@ -41,7 +45,7 @@ def deal(lengths: Sequence[int], budget: int, processes: int) -> list[list[list[
 
 
 def share_rows(
-    accelerator: Accelerator, rows: list[Row], length_of: Callable[[Row], int], filler: Row, budget: int
+    accelerator: Accelerator, rows: list[Row], length_of: Callable[[Row], int], filler: Row, budget: Budget
 ) -> list[list[Row]]:
     """Pool all processes' rows, and return this process's micro-batches. The largest budget given holds for all."""
     gathered = gather_object([(rows, budget)])

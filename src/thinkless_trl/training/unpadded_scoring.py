@@ -11,7 +11,7 @@ import torch
 from accelerate import Accelerator
 from torch import Tensor
 
-from .micro_batches import cut_by_tokens
+from .micro_batches import Budget, cut_by_tokens
 
 
 class Scores(NamedTuple):
@@ -55,11 +55,11 @@ def score_by_length(
     input_ids: Tensor,
     mask: Tensor,
     answer_width: int,
-    budget: Callable[[int], int],
+    budget: Callable[[int], Budget],
 ) -> Tensor:
     """Log-probabilities of a whole rollout, in passes over rows of like length. A fully masked answer is skipped.
 
-    `budget` gives the tokens of a pass from the longest row's.
+    `budget` takes the longest row's length.
     """
     answered = mask[:, -answer_width:].any(1)
     lengths, order = (mask.sum(1) * answered).sort(descending=True, stable=True)
