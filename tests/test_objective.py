@@ -7,7 +7,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from thinkless_trl.objective import stratified_terms, token_advantages
+from thinkless_trl.objective import choice_weight, stratified_terms, token_advantages
 
 ALPHA, GROUP = 0.3, 4
 # By mode (think, short) and response.
@@ -33,6 +33,28 @@ def trl_objective(logits, modes, responses, control, response, weight):
     return (weight * by_answer).mean()
 
 
+def stratified_objective(logits, responses, rewards, alpha):
+    """`alpha` sets the rehearsal alone: the control term keeps its weight."""
+    modes = torch.tensor([0, 0, 1, 1])
+    opening_logp = logps(logits)[0].detach()[modes]
+    columns = rewards, modes == 0, opening_logp.exp(), LENGTHS[modes, responses].double() + 1
+    control, response, weight = (term[0] for term in stratified_terms(*(each[None] for each in columns), alpha))
+    return trl_objective(logits, modes, responses, control * choice_weight(opening_logp), response, weight)
+
+
+def expected_rehearsal(logits, reward_table):
+    modes, total = torch.tensor([0, 0, 1, 1]), 0
+    for responses in map(torch.tensor, product(range(2), repeat=GROUP)):
+        chance, rewards = logps(logits)[1].detach()[modes, responses].sum().exp(), reward_table[modes, responses]
+        with_it, without = (stratified_objective(logits, responses, rewards, alpha) for alpha in (5.0, 1.0))
+        total += chance * (with_it - without)
+    return gradient(total, logits)
+
+
+def terms_of(rewards, thinks, chances, alpha=ALPHA):
+    return stratified_terms(rewards, thinks, chances, torch.full(rewards.shape, 9.0), alpha)
+
+
 def expected_gradients(logits):
     mode_p, response_p = (each.detach().exp() for each in logps(logits))
     eq4 = stratified = 0
@@ -42,8 +64,7 @@ def expected_gradients(logits):
         advantages = rewards - rewards.mean()
         eq4 += chance * mode_p[modes].prod() * trl_objective(logits, modes, responses, advantages, advantages, 1)
         if modes.tolist() == [0, 0, 1, 1]:
-            terms = stratified_terms(rewards[None], modes[None] == 0, mode_p[modes][None])
-            stratified += chance * trl_objective(logits, modes, responses, *(term[0] for term in terms))
+            stratified += chance * stratified_objective(logits, responses, rewards, ALPHA)
     return gradient(eq4, logits), gradient(stratified, logits)
 
 
@@ -69,26 +90,39 @@ def test_stratified_gradient_and_its_tie_to_eq_4(values, lean):
     torch.testing.assert_close(eq4, (GROUP - 1) / GROUP * (stratified - from_the_floor + from_lengths))
 
 
+@settings(max_examples=8)
+@given(st.lists(st.floats(-3, 3), min_size=6, max_size=6))
+def test_rehearsal_favours_reward_and_is_blind_to_length(values):
+    logits = torch.tensor(values, dtype=torch.float64).view(3, 2).requires_grad_()
+    for by_mode in ([[0.5], [-1.0]], [[0.5], [1.0]]):
+        only_lengths_differ = torch.tensor(by_mode, dtype=torch.float64).expand(2, 2)
+        assert expected_rehearsal(logits, only_lengths_differ).abs().max() < 1e-12
+    # The right response is the briefer one when thinking, and the longer one when short.
+    towards_right = expected_rehearsal(logits, REWARDS)
+    assert (towards_right[1:, 0] > 0).all()
+    assert not towards_right[0].any()
+
+
 def test_a_mode_that_has_died_out_can_come_back():
     thinks, chances = torch.tensor([[True, True, False, False]]), torch.tensor([[1, 1, 1e-9, 1e-9]])
-    terms = stratified_terms(torch.tensor([[0.5, 0.5, 1, 1]]), thinks, chances)
-    assert (terms.control * terms.weight / 4).tolist() == [pytest.approx([0, 0, 0.1 * 0.5, 0])]
+    terms = terms_of(torch.tensor([[0.5, 0.5, 1, 1]]), thinks, chances)
+    pull = terms.control * choice_weight(chances.log()) * terms.weight / 4
+    assert pull.tolist() == [pytest.approx([0, 0, 0.1 * 0.5, 0])]
 
 
 @given(st.floats(-5, 5, width=32), st.floats(-5, 5, width=32), st.floats(0, 1))
 def test_answers_that_agree_have_exactly_no_response_advantage(think_reward, short_reward, p_think):
     thinks = torch.tensor([[True] * 2 + [False] * 6])
-    terms = stratified_terms(
-        torch.where(thinks, think_reward, short_reward), thinks, torch.where(thinks, p_think, 1 - p_think)
-    )
+    terms = terms_of(torch.where(thinks, think_reward, short_reward), thinks, torch.where(thinks, p_think, 1 - p_think))
     assert not terms.response.any()
     assert terms.control.count_nonzero() <= (think_reward != short_reward)
 
 
 def test_unscored_answers_are_left_out():
     thinks, chances = torch.tensor([[True, True, False, False, False]] * 2), torch.full((2, 5), 0.5)
-    terms = stratified_terms(
-        torch.tensor([[0.5, -1, torch.nan, 1, 1], [torch.nan, torch.nan, 1, -1, 1]]), thinks, chances
-    )
-    assert (terms.control * terms.weight / 5).tolist() == [pytest.approx([0, 0, 0, 0.5 * 1.25, 0]), [0] * 5]
+    rewards = torch.tensor([[0.5, -1, torch.nan, 1, 1], [torch.nan, torch.nan, 1, -1, 1]])
+    terms = terms_of(rewards, thinks, chances)
+    assert (terms.control * terms.weight / 5).tolist() == [pytest.approx([0, 0, 0, 1.25, 0]), [0] * 5]
     assert terms.response.tolist() == [[1.5, -1.5, 0, 0, 0], [0, 0, 1, -2, 1]]
+    rehearsal = terms_of(rewards, thinks, chances, alpha=3).response - terms.response
+    assert rehearsal.tolist() == [[0, 0, 0, 2 * 1.25 * 2, 0], [0] * 5]

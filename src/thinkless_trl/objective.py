@@ -6,6 +6,7 @@ its clipped term is linear in a positive factor on the advantage. So eq. 4 needs
 
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 # So that a mode which is out of favour keeps learning, and can win its problems back.
@@ -31,22 +32,27 @@ def scale_gradient(values: Tensor, factor: Tensor) -> Tensor:
 
 
 class StratifiedTerms(NamedTuple):
-    """Each is (prompts, answers). An answer's whole loss counts `weight` times in the mean over answers."""
+    """Each is (prompts, answers). An answer's whole loss counts `weight` times in the mean over answers.
+
+    `control` still lacks `choice_weight`, which changes with every update.
+    """
 
     control: Tensor
     response: Tensor
     weight: Tensor
 
 
-def stratified_terms(rewards: Tensor, thinks: Tensor, opening_probability: Tensor) -> StratifiedTerms:
-    """Weigh answers whose modes were forced. All three arguments are (prompts, answers).
+def choice_weight(opening_logp: Tensor) -> Tensor:
+    """The factor that turns the gradient of log p into that of p, down to a floor."""
+    return opening_logp.detach().exp().clamp(min=_LEAST_CONTROL_WEIGHT)
 
-    With Q a mode's mean reward and p the policy's probability of its control token, a prompt's objective becomes
 
-        alpha * (Q_better - Q_worse) * max(p_better, 0.1) * log p_better
-        + sum_c max(p_c, 0.5) / (n_c - 1) * sum_i (r_i - Q_c) * mean_t log pi(a_it)          each max held constant
+def stratified_terms(
+    rewards: Tensor, thinks: Tensor, opening_probability: Tensor, lengths: Tensor, alpha: float
+) -> StratifiedTerms:
+    """Weigh answers whose modes were forced, as docs/method.md sets out. The tensors are (prompts, answers).
 
-    `opening_probability` is p for the answer's own mode. A NaN reward is left out.
+    `opening_probability` is that of the answer's own control token, which `lengths` count. A NaN reward is left out.
     """
     scored = ~rewards.isnan()
     same_mode = thinks[:, :, None] == thinks[:, None, :]
@@ -55,11 +61,21 @@ def stratified_terms(rewards: Tensor, thinks: Tensor, opening_probability: Tenso
     # Subtracting before summing leaves exactly zero where answers agree, so that they can be skipped.
     gaps = (rewards[:, :, None] - rewards[:, None, :]).nan_to_num()
     response = (gaps * peers).sum(2) / (count - 1).clamp(min=1)
-    lead_over_rivals = (gaps * rivals).sum(2) / rivals.sum(2).clamp(min=1)
-    mode_lead = (lead_over_rivals[:, None, :] * peers).sum(2) / count
+    lead_over_rivals = ((gaps * rivals).sum(2) / rivals.sum(2).clamp(min=1))[:, None, :]
+    mode_lead = (lead_over_rivals * peers).sum(2) / count
+    least_lead = lead_over_rivals.where(peers, torch.inf).amin(2)
 
-    # The better mode's first answer carries the control term, so the others need no pass for it.
+    # The better mode's first answer carries the control term and the rehearsal, so the others need no pass for them.
     carrier = scored & ~peers.tril(-1).any(2)
     mode_weight = opening_probability.clamp(min=_LEAST_RESPONSE_WEIGHT)
-    control = carrier * mode_lead.clamp(min=0) * opening_probability.clamp(min=_LEAST_CONTROL_WEIGHT)
-    return StratifiedTerms(control * count / mode_weight, response, rewards.shape[1] * mode_weight / count)
+    control = mode_lead.clamp(min=0).where(carrier, 0) / mode_weight
+    # Above 1 the choice outweighs the whole response, and its gradient would wear down answers that never fail.
+    rehearsal = max(alpha - 1, 0) * least_lead.clamp(min=0).where(carrier, 0) * _relative_lengths(thinks, lengths - 1)
+    return StratifiedTerms(control * count, response + rehearsal * count, rewards.shape[1] * mode_weight / count)
+
+
+def _relative_lengths(thinks: Tensor, lengths: Tensor) -> Tensor:
+    """Each length over the mean of its mode's other answers. It undoes the 1 / T that would favour brief answers."""
+    total = torch.where(thinks, lengths[thinks].sum(), lengths[~thinks].sum())
+    count = torch.where(thinks, thinks.sum(), (~thinks).sum())
+    return lengths / ((total - lengths) / (count - 1)).clamp(min=1)

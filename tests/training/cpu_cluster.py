@@ -23,6 +23,8 @@ RL_CASES = {
     "group spans processes": (["1+0"], {"beta": 0.3, "entropy_coef": 0.2, "max_steps": 2, "learning_rate": 0.1}),
     "two iterations": (None, {"num_iterations": 2, "max_steps": 2, "learning_rate": 0.05}),
 }
+# Above 1, so that stratified sampling rehearses, by lengths from all processes.
+OWN_SAMPLES_ALPHA = 3.0
 
 
 def train_rl(case, model, output, processes, **backend):
@@ -53,11 +55,8 @@ def train_on_own_samples(model, output, questions=("1+0", "7", "22+9"), **settin
         return rewards
 
     given = {"reward_funcs": reward, "train_dataset": problems(questions)}
-    trainer = finish(
-        rl_trainer(
-            model, output, given, per_device_train_batch_size=2 * len(questions), alpha=0.5, **PLAIN_SGD | settings
-        )
-    )
+    settings |= {"per_device_train_batch_size": 2 * len(questions), "alpha": OWN_SAMPLES_ALPHA}
+    trainer = finish(rl_trainer(model, output, given, **PLAIN_SGD | settings))
     Path(output, f"answers-{trainer.accelerator.process_index}.json").write_text(json.dumps(seen))
 
 

@@ -1,13 +1,14 @@
 """Defaults, guards and logs of stage 2."""
 
 import dataclasses
+import inspect
 
 import pytest
 import torch
 from datasets import Dataset
 from peft import LoraConfig
 from transformers import AutoModelForCausalLM, TrainerCallback
-from trl import GRPOConfig
+from trl import GRPOConfig, GRPOTrainer
 
 from tests.training.support import (
     SCRIPT,
@@ -95,6 +96,13 @@ def ending_in(text):
 def test_mistakes_stop_before_training(hybrid_folder, tmp_path, given, settings, message):
     with pytest.raises(ThinklessError, match=message):
         rl_trainer(hybrid_folder, tmp_path, given, **settings)
+
+
+def test_arguments_given_by_position_are_checked_too(hybrid_folder, tmp_path):
+    given = {"model": hybrid_folder, "args": DeGRPOConfig(str(tmp_path)), "train_dataset": problems(), "tools": [len]}
+    parameters = inspect.signature(GRPOTrainer).parameters
+    with pytest.raises(ThinklessError, match="`tools` cannot be used"):
+        DeGRPOTrainer(*(given.get(name, parameter.default) for name, parameter in parameters.items()))
 
 
 def test_a_stock_config_is_refused(hybrid_folder, tmp_path):

@@ -38,7 +38,8 @@ def test_two_processes_train_as_one(hybrid_folder, tmp_path, backend):
 
     for case, objective in (("policy", paper_objective), ("stratified", stratified_objective)):
         expected = copy.deepcopy(start)
-        ascend(expected, objective(expected, cpu_cluster.recorded_groups(two / case, tokenizer), alpha=0.5))
+        groups = cpu_cluster.recorded_groups(two / case, tokenizer)
+        ascend(expected, objective(expected, groups, alpha=cpu_cluster.OWN_SAMPLES_ALPHA))
         assert_same_update(load(two / case)[0], expected, start)
 
     for case in ["sft"] if backend == "zero3" else ["sft", "sft lora"]:

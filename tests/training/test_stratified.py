@@ -25,7 +25,7 @@ def leaning_to_think(folder):
 
 
 @pytest.mark.parametrize("group", [4, 8])
-@pytest.mark.parametrize("objective", [{"alpha": 0.5}, {"alpha": 2.0, "beta": 0.5, "temperature": 0.7}], ids=str)
+@pytest.mark.parametrize("objective", [{"alpha": 0.5}, {"alpha": 4.0, "beta": 0.5, "temperature": 0.7}], ids=str)
 def test_update_is_the_stratified_estimator(hybrid_folder, tmp_path, objective, group):
     start, tokenizer = leaning_to_think(hybrid_folder)
     recorder = Recorder(tokenizer, group)
@@ -41,17 +41,20 @@ def test_update_is_the_stratified_estimator(hybrid_folder, tmp_path, objective, 
     assert_same_update(trainer.model, expected, start)
 
 
-def test_clipping_holds_the_choice_within_reach_of_the_rollout(hybrid_folder, tmp_path):
-    _, tokenizer = load(hybrid_folder)
-    think = tokenizer.convert_tokens_to_ids("<think>")
-    given = {"reward_funcs": lambda completion_ids, **_: [float(ids[0] == think) for ids in completion_ids]}
-    chances = {}
-    for epsilon in (0.1, 10.0):
-        settings = PLAIN_SGD | {"learning_rate": 0.01, "num_iterations": 12, "max_steps": 12, "alpha": 1.0}
-        trainer = rl_trainer(hybrid_folder, tmp_path, given, epsilon=epsilon, **STRATIFIED, **settings)
-        trainer.train()
-        chances[epsilon] = trainer.model(torch.tensor([encode(tokenizer, "7")])).logits[0, -1].softmax(0)[think].item()
-    assert 0.5 < chances[0.1] < 0.65 < chances[10.0]
+@pytest.mark.parametrize("alpha", [0.5, 4.0])
+def test_later_iterations_clip_the_response_and_take_the_choice_afresh(hybrid_folder, tmp_path, alpha):
+    start, tokenizer = leaning_to_think(hybrid_folder)
+    recorder, objective = Recorder(tokenizer, 4), {"alpha": alpha, "epsilon": 0.01}
+    settings = PLAIN_SGD | {"learning_rate": 0.02, "num_iterations": 3, "max_steps": 3}
+    given = {"reward_funcs": recorder}
+    trainer = rl_trainer(copy.deepcopy(start), tmp_path, given, **STRATIFIED, **settings, **objective)
+    trainer.train()
+
+    expected = copy.deepcopy(start)
+    for _ in range(3):
+        ascend(expected, stratified_objective(expected, recorder.groups, old=start, **objective), 0.02)
+    assert_same_update(trainer.model, expected, start)
+    assert trainer.state.log_history[2]["clip_ratio/region_mean"] > 0.01
 
 
 def test_logs_and_evaluation_describe_the_policy_not_the_forced_mix(hybrid_folder, tmp_path):

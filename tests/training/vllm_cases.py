@@ -12,7 +12,7 @@ from trl.generation import vllm_client
 from vllm.server import Server
 
 from tests.processes import free_port, launch_two
-from tests.training.cpu_cluster import recorded_groups, train_on_own_samples
+from tests.training.cpu_cluster import OWN_SAMPLES_ALPHA, recorded_groups, train_on_own_samples
 from tests.training.support import (
     PLAIN_SGD,
     Recorder,
@@ -168,7 +168,7 @@ def test_two_processes_share_the_server(hybrid_folder, tmp_path):
         launch_two("tests.training.vllm_cases", hybrid_folder, tmp_path, server.server_port)
     start, tokenizer = load(hybrid_folder)
     expected = copy.deepcopy(start)
-    ascend(expected, stratified_objective(expected, recorded_groups(tmp_path, tokenizer), alpha=0.5))
+    ascend(expected, stratified_objective(expected, recorded_groups(tmp_path, tokenizer), alpha=OWN_SAMPLES_ALPHA))
     assert_same_update(load(tmp_path)[0], expected, start)
 
 

@@ -1,15 +1,17 @@
 """Stage 2: Decoupled GRPO. Clipping, the KL term and the vLLM correction are TRL's own."""
 
+from inspect import signature
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
+from trl import GRPOTrainer
 from trl.trainer.utils import get_callable_name
 
 from ..modes import ControlTokens
-from ..objective import scale_gradient, stratified_terms, token_advantages
+from ..objective import choice_weight, scale_gradient, stratified_terms, token_advantages
 from ..rewards import ThinklessReward, Verifier
 from . import guards
 from .degrpo_config import DeGRPOConfig
@@ -45,7 +47,8 @@ class DeGRPOTrainer(LeanGRPOTrainer):
     ) -> None:
         model = as_model(model)
         args = args or DeGRPOConfig(f"{Path(model_path(model)).name}-DeGRPO")
-        guards.check_trainer_arguments(args, kwargs | {"reward_funcs": reward_funcs, "verifier": verifier})
+        given = signature(GRPOTrainer).bind(model, reward_funcs, args, None, None, None, *more, **kwargs).arguments
+        guards.check_trainer_arguments(args, given | {"verifier": verifier})
         if args.beta or args.use_vllm or processing_class is None:
             require_saved(model)
         processing_class = processing_class or load_tokenizer(model, args)
@@ -89,6 +92,8 @@ class DeGRPOTrainer(LeanGRPOTrainer):
         if self.use_vllm and "sampling_per_token_logps" in inputs:
             self._monitor.watch_vllm(inputs, logps)
 
+        if self._stratified_now:
+            inputs = _with_current_choice(inputs, logps[:, 0].detach())
         advantages = inputs["advantages"]
         weights = inputs.get("row_weights", torch.ones_like(advantages))[:, None]
         if self.args.decoupled:
@@ -106,7 +111,6 @@ class DeGRPOTrainer(LeanGRPOTrainer):
         return self.args.stratified and self.model.training
 
     def _generate_single_turn(self, prompt_ids: list[list[int]], images: Any, num_generations: int) -> tuple[Any, ...]:
-        guards.check_prompts(prompt_ids, self._tokenizer, self.args, self._rollouts.context)
         return *self._rollouts.generate(prompt_ids, self._stratified_now), None
 
     def _generate(self, prompts: list[Any]) -> tuple[Any, ...]:
@@ -127,8 +131,17 @@ class DeGRPOTrainer(LeanGRPOTrainer):
         )
         terms = torch.stack([batch["advantages"], batch["advantages"], torch.ones_like(batch["advantages"])])
         if self._stratified_now:
-            all_terms = stratified_terms(rewards, facts.think.bool(), facts.opening_probability)
+            thinks, alpha = facts.think.bool(), self.args.alpha
+            all_terms = stratified_terms(rewards, thinks, facts.opening_probability, facts.length, alpha)
             self._logs["advantages"].extend(all_terms.response.flatten().tolist())
             terms = torch.stack(all_terms).view(3, -1, len(inputs))[:, self.accelerator.process_index]
         batch |= dict(zip(("control_advantages", "advantages", "row_weights"), terms, strict=True))
         return self._with_old_logps(batch)
+
+
+def _with_current_choice(inputs: dict[str, Tensor], opening_logps: Tensor) -> dict[str, Tensor]:
+    """A forced token was drawn from no policy, so it has no ratio to clip however old the rollout is."""
+    current = {"control_advantages": inputs["control_advantages"] * choice_weight(opening_logps)}
+    for key in inputs.keys() & {"old_per_token_logps", "sampling_per_token_logps"}:
+        current[key] = torch.cat([opening_logps[:, None], inputs[key][:, 1:]], 1)
+    return inputs | current

@@ -61,6 +61,7 @@ class Rollouts:
     def generate(self, prompts: list[list[int]], stratified: bool) -> tuple[Answers, list[list[float]] | None]:
         """The answers and, from vLLM, the log-probabilities under which they were sampled."""
         trainer = self.trainer
+        check_prompts(prompts, trainer._tokenizer, trainer.args, self.context)
         with inference_model(trainer, trainer.args.ds3_gather_for_generation) as model:
             decoder = None if trainer.use_vllm else Decoder(model, prompts)
             logits = decoder.logits if decoder else opening_logits(model, prompts)

@@ -29,10 +29,8 @@ def is_whole(folder: Path) -> bool:
 
 
 def last_whole_checkpoint(run_folder: Path) -> Path | None:
-    by_step = {
-        record["step"]: each for each in run_folder.glob("checkpoint-*") if (record := read(each)) and record["whole"]
-    }
-    return by_step[max(by_step)] if by_step else None
+    whole = filter(is_whole, run_folder.glob("checkpoint-*"))
+    return max(whole, key=lambda folder: read_versioned(folder / FILE_NAME)["step"], default=None)
 
 
 def check_resumable(folder: Path, settings: Settings) -> None:
