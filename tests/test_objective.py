@@ -125,4 +125,4 @@ def test_unscored_answers_are_left_out():
     assert (terms.control * terms.weight / 5).tolist() == [pytest.approx([0, 0, 0, 1.25, 0]), [0] * 5]
     assert terms.response.tolist() == [[1.5, -1.5, 0, 0, 0], [0, 0, 1, -2, 1]]
     rehearsal = terms_of(rewards, thinks, chances, alpha=3).response - terms.response
-    assert rehearsal.tolist() == [[0, 0, 0, 2 * 1.25 * 2, 0], [0] * 5]
+    assert rehearsal.tolist() == [[0, 0, 0, 2 * (3 - 1) * (1 + 1) * 2 / 0.5, 0], [0] * 5]

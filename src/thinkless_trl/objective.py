@@ -13,6 +13,9 @@ from torch import Tensor
 _LEAST_RESPONSE_WEIGHT = 0.5
 # The exact gradient of the choice vanishes with the better mode's probability, so a collapse would be for good.
 _LEAST_CONTROL_WEIGHT = 0.1
+# With `alpha` above 1 the choice outweighs a whole response, and its gradient wears down answers that have none of
+# their own because they never fail. Rehearsing those answers, this many times as hard, holds them in place.
+_REHEARSAL = 2.0
 
 
 def token_advantages(control: Tensor, response: Tensor, mask: Tensor, alpha: float) -> Tensor:
@@ -61,17 +64,18 @@ def stratified_terms(
     # Subtracting before summing leaves exactly zero where answers agree, so that they can be skipped.
     gaps = (rewards[:, :, None] - rewards[:, None, :]).nan_to_num()
     response = (gaps * peers).sum(2) / (count - 1).clamp(min=1)
-    lead_over_rivals = ((gaps * rivals).sum(2) / rivals.sum(2).clamp(min=1))[:, None, :]
-    mode_lead = (lead_over_rivals * peers).sum(2) / count
-    least_lead = lead_over_rivals.where(peers, torch.inf).amin(2)
+    lead_over_rivals = (gaps * rivals).sum(2) / rivals.sum(2).clamp(min=1)
+    mode_lead = (lead_over_rivals[:, None, :] * peers).sum(2) / count
+    # How far the mode's worst answer lies above the rollout's worst: zero unless the mode is reliable here.
+    known = rewards.where(scored, torch.inf)
+    margin = known[:, None, :].where(peers, torch.inf).amin(2) - known.min()
+    rehearsal = _REHEARSAL * max(alpha - 1, 0) * margin * _relative_lengths(thinks, lengths - 1)
 
-    # The better mode's first answer carries the control term and the rehearsal, so the others need no pass for them.
+    # A mode's first answer carries the terms of the whole mode, so the others need no pass for them.
     carrier = scored & ~peers.tril(-1).any(2)
     mode_weight = opening_probability.clamp(min=_LEAST_RESPONSE_WEIGHT)
-    control = mode_lead.clamp(min=0).where(carrier, 0) / mode_weight
-    # Above 1 the choice outweighs the whole response, and its gradient would wear down answers that never fail.
-    rehearsal = max(alpha - 1, 0) * least_lead.clamp(min=0).where(carrier, 0) * _relative_lengths(thinks, lengths - 1)
-    return StratifiedTerms(control * count, response + rehearsal * count, rewards.shape[1] * mode_weight / count)
+    control, rehearsal = ((term * count / mode_weight).where(carrier, 0) for term in (mode_lead.relu(), rehearsal))
+    return StratifiedTerms(control, response + rehearsal, rewards.shape[1] * mode_weight / count)
 
 
 def _relative_lengths(thinks: Tensor, lengths: Tensor) -> Tensor:

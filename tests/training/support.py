@@ -120,6 +120,7 @@ def paper_objective(
 
 def stratified_objective(model, groups, ref=None, old=None, alpha=0.001, temperature=1.0, beta=0.0, epsilon=0.2):
     terms, every_answer = [], [answer for _, answers in groups for answer, _ in answers]
+    worst = min(reward for _, answers in groups for _, reward in answers)
     for prompt, answers in groups:
         modes = {}
         for answer, reward in answers:
@@ -131,16 +132,16 @@ def stratified_objective(model, groups, ref=None, old=None, alpha=0.001, tempera
             chance = answer_logps(model, prompt, [token], temperature)[0][0].exp()
             term += alpha * max(chance.item(), 0.1) * chance.log() * (values[token] - min(values.values()))
             weight = max(answer_logps(old or model, prompt, [token], temperature)[0][0].exp().item(), 0.5)
-            margin = max(0, min(reward for _, reward in in_mode) - min(values.values()))
+            margin = min(reward for _, reward in in_mode) - worst
             for place, (answer, reward) in enumerate(in_mode):
                 logp = answer_logps(model, prompt, answer, temperature)[0]
                 ratio = (logp - answer_logps(old or model, prompt, answer, temperature)[0].detach()).exp()
-                advantage = (reward - values[token]) / (len(in_mode) - 1) / (len(answer) - 1)
+                advantage = weight * (reward - values[token]) / (len(in_mode) - 1) / (len(answer) - 1)
                 if place == 0 and alpha > 1:
                     others = [len(each) - 1 for each in every_answer if each[0] == token and each is not answer]
-                    advantage += (alpha - 1) * margin / (sum(others) / len(others))
+                    advantage += 2 * (alpha - 1) * margin / (sum(others) / len(others))
                 clipped = torch.minimum(ratio * advantage, ratio.clamp(1 - epsilon, 1 + epsilon) * advantage)
-                term += weight * clipped[1:].sum()
+                term += clipped[1:].sum()
                 if beta:
                     gap = answer_logps(ref, prompt, answer, temperature)[0].detach() - logp
                     term -= beta * weight / len(in_mode) * (ratio * (gap.exp() - gap - 1)).mean()
