@@ -1,12 +1,14 @@
 """Seconds and generated tokens to the same held-out reward, against the stock-TRL port.
 
-python -m benchmarks.time_to_reward          both sides with their tuned settings, on both tasks and three seeds
-python -m benchmarks.time_to_reward --tune   the search that chose those settings, on other seeds of the first task
+python -m benchmarks.time_to_reward          both sides with their tuned settings, on both tasks and five seeds
+python -m benchmarks.time_to_reward --tune   search for quicker settings, on other seeds of the first task
 """
 
 import argparse
 import json
 import math
+from contextlib import suppress
+from itertools import product
 from statistics import mean, median
 
 from transformers import AutoTokenizer
@@ -14,25 +16,34 @@ from transformers import AutoTokenizer
 from benchmarks.peer import stock_port
 from benchmarks.toy import TASKS, WORK, Curve, HeldOut, one_quiet_thread, silence, warm_model
 from thinkless_trl import DeGRPOTrainer, ThinklessReward
+from thinkless_trl.errors import ThinklessError
 from thinkless_trl.training.toy_runs import ON_A_CPU, toy_rl_config
 
-TUNING_SEEDS, SEEDS = (1, 2), (3, 4, 5)
+TUNING_SEEDS, SEEDS = (1, 2, 6, 7), (3, 4, 5, 8, 9)
 # Both lie well above the reward of always thinking (0.5 and -0.2), so only a model that chooses gets there.
 TARGETS = {"sum": 0.68, "product": -0.14}
 
 # `updates` are made from one rollout, each on `prompts` prompts, and `iterations` times over.
-START = {"lr": 4e-4, "alpha": 2.0, "prompts": 16, "group": 4, "updates": 1, "iterations": 1, "micro_batch": None}
 SEARCH = {
-    "iterations": (1, 2, 4),
-    "updates": (1, 4),
-    "prompts": (8, 16, 32),
-    "lr": (2e-4, 4e-4, 8e-4),
-    "alpha": (0.5, 2.0, 8.0),
-    "group": (2, 4, 8),
-    "micro_batch": (None, 32),
-    "continuous_batching": (False, True),
+    "iterations": (1, 2, 4, 8),
+    "updates": (1, 2, 4, 8),
+    "prompts": (4, 8, 16, 32, 64),
+    "alpha": (0.5, 2.0, 8.0, 32.0),
+    "learning_rate": (2e-4, 4e-4, 8e-4, 1.6e-3),
+    "num_generations": (2, 4, 8),
+    "adam_beta1": (0.9, 0.5, 0.0),
+    "warmup_steps": (0, 10),
+    "epsilon": (0.2, 0.8),
+    "beta": (0.0, 0.04),
+    "micro_batch": (None, 16),
+    "cache_implementation": (None, "static"),
+    "use_transformers_continuous_batching": (False, True),
 }
-TUNED = {"peer": START | {"prompts": 8, "updates": 4}, "ours": START | {"prompts": 32, "iterations": 2}}
+PLAIN = {name: values[0] for name, values in SEARCH.items()} | {"learning_rate": 4e-4, "num_generations": 4}
+TUNED = {
+    "peer": PLAIN | {"prompts": 8, "updates": 4, "alpha": 0.5, "adam_beta1": 0.5},
+    "ours": PLAIN | {"prompts": 8, "updates": 4, "iterations": 2, "alpha": 8.0, "adam_beta1": 0.5},
+}
 
 
 def train(side, task, seed, choice, seconds, stop_at_target=False):
@@ -40,23 +51,20 @@ def train(side, task, seed, choice, seconds, stop_at_target=False):
     tokenizer = AutoTokenizer.from_pretrained(folder)
     curve = Curve(
         HeldOut(task, tokenizer, 400),
-        due=lambda _, now, points: now > 1.15 * points[-1]["seconds"] + 0.5 and now > 2,
+        due=lambda _, now, points: now > 1.12 * points[-1]["seconds"] + 0.1,
         done=lambda points: (
             points[-1]["seconds"] > seconds or (stop_at_target and points[-1]["reward"] >= TARGETS[task])
         ),
     )
-    rows = choice["prompts"] * choice["group"]
-    micro_batch = min(rows, choice["micro_batch"] or rows)
-    settings = {
-        "alpha": choice["alpha"],
-        "learning_rate": choice["lr"],
-        "num_generations": choice["group"],
-        "num_iterations": choice["iterations"],
+    settings = dict(choice)
+    rows = settings.pop("prompts") * choice["num_generations"]
+    micro_batch = min(rows, settings.pop("micro_batch") or rows)
+    settings |= {
+        "num_iterations": settings.pop("iterations"),
         "per_device_train_batch_size": micro_batch,
         "gradient_accumulation_steps": rows // micro_batch,
-        "steps_per_generation": rows // micro_batch * choice["updates"],
-        "use_transformers_continuous_batching": choice.get("continuous_batching", False),
-        "lr_scheduler_type": "constant",
+        "steps_per_generation": rows // micro_batch * settings.pop("updates"),
+        "lr_scheduler_type": "constant_with_warmup",
         "max_steps": 100_000,
         "max_completion_length": 44,
         "logging_steps": 10,
@@ -75,29 +83,40 @@ def train(side, task, seed, choice, seconds, stop_at_target=False):
     return {
         "seconds": reached["seconds"] if reached else math.inf,
         "tokens": reached["generated"] if reached else math.inf,
-        "final": mean(point["reward"] for point in curve.points[-2:]),
+        "final": mean(point["reward"] for point in curve.points[-3:]),
         "curve": [[round(point[key], 3) for key in ("seconds", "generated", "reward")] for point in curve.points],
     }
 
 
 def tune(side, budget):
-    """One pass of coordinate descent. A candidate is dropped once it has used the best one's total time."""
+    """From the side's settings, step each one to a neighbouring value while that is quicker, until none is."""
+    costs = {}
 
     def cost(choice, limit):
-        total = 0.0
-        for seed in TUNING_SEEDS:
-            if total < limit:
-                total += train(side, "sum", seed, choice, limit - total, stop_at_target=True)["seconds"]
-        print(f"{side} {total / len(TUNING_SEEDS):6.1f} s  {choice}", flush=True)
-        return total
+        """A run that misses the target counts as the budget. A candidate is dropped once it has used `limit`."""
+        key = tuple(choice.values())
+        if key not in costs:
+            seconds = []
+            with suppress(ThinklessError):  # A setting that our side refuses.
+                for seed in TUNING_SEEDS:
+                    left = min(budget, limit - sum(seconds))
+                    if left > 0:
+                        seconds.append(min(left, train(side, "sum", seed, choice, left, True)["seconds"]))
+            costs[key] = sum(seconds) if len(seconds) == len(TUNING_SEEDS) else math.inf
+            changed = {name: value for name, value in choice.items() if value != PLAIN[name]}
+            print(f"{side}  {' '.join(f'{each:4.1f}' for each in seconds):19}  {changed}", flush=True)
+        return costs[key]
 
-    best, least = START, cost(START, budget * len(TUNING_SEEDS))
-    for name, values in SEARCH.items():
-        for value in values:
-            ours_refuses = side == "ours" and (name, value) in (("group", 2), ("continuous_batching", True))
-            if value != START.get(name, False) and not ours_refuses:
-                total = cost(best | {name: value}, min(least, budget * len(TUNING_SEEDS)))
-                best, least = (best | {name: value}, total) if total < least else (best, least)
+    best, before = TUNED[side], None
+    least = cost(best, math.inf)
+    while best != before:
+        before = best
+        for (name, values), direction in product(SEARCH.items(), (1, -1)):
+            for value in values[values.index(best[name]) :: direction][1:]:
+                total = cost(best | {name: value}, least)
+                if total > least - 1e-6:
+                    break
+                best, least = best | {name: value}, total
     print(f"best for {side}: {best}")
 
 
