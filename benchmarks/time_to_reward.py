@@ -44,6 +44,14 @@ TUNED = {
     "peer": PLAIN | {"prompts": 8, "updates": 4, "alpha": 0.5, "adam_beta1": 0.5},
     "ours": PLAIN | {"prompts": 8, "updates": 4, "iterations": 2, "alpha": 8.0, "adam_beta1": 0.5},
 }
+# The peer's runs vary so much that a search can miss. So it also gets two settings picked on the reported seeds:
+# the quickest, and the one that generated least.
+SIDES = TUNED | {
+    "peer, quickest": TUNED["peer"] | {"alpha": 2.0, "adam_beta1": 0.9},
+    "peer, 4 iterations": TUNED["peer"] | {"alpha": 2.0, "adam_beta1": 0.9, "iterations": 4, "learning_rate": 2e-4},
+    "ours, 4 iterations": TUNED["ours"] | {"iterations": 4},
+    "ours, alpha 1": TUNED["ours"] | {"alpha": 1.0},
+}
 
 
 def train(side, task, seed, choice, seconds, stop_at_target=False):
@@ -72,7 +80,7 @@ def train(side, task, seed, choice, seconds, stop_at_target=False):
         "seed": seed,
     }
     reward, problems, output = curve.counting(ThinklessReward(tokenizer)), TASKS[task].problems(4096, seed), WORK / "rl"
-    if side == "peer":
+    if side.startswith("peer"):
         cache = {"transformers_continuous_batching_config": {"max_memory_percent": 0.05}}
         trainer = stock_port(folder, reward, problems, output, callbacks=[curve], **ON_A_CPU, **settings, **cache)
     else:
@@ -122,11 +130,10 @@ def tune(side, budget):
 
 def compare(tasks, budget):
     for task in tasks:
-        runs = {side: [] for side in TUNED}
-        for seed in SEEDS:
-            for side, choice in TUNED.items():
-                # Our side has half the time in which to reach its final reward.
-                runs[side].append(train(side, task, seed, choice, budget if side == "peer" else budget / 2))
+        runs = {side: [] for side in SIDES}
+        for seed, (side, choice) in product(SEEDS, SIDES.items()):
+            # Our side has half the time in which to reach its final reward.
+            runs[side].append(train(side, task, seed, choice, budget if side.startswith("peer") else budget / 2))
         (WORK / f"time_to_reward-{task}.json").write_text(json.dumps(runs), encoding="utf-8")
         print(f"\n{task}: to a held-out reward of {TARGETS[task]}, median (each seed)")
         middle = {}
@@ -138,9 +145,10 @@ def compare(tasks, budget):
                 cells.append(
                     f"{name} {median(values):.{digits}f} ({', '.join(f'{each:.{digits}f}' for each in values)})"
                 )
-            print(f"  {side}  {'   '.join(cells)}")
-        sooner, fewer = (middle["peer", name] / middle["ours", name] for name in ("seconds", "tokens"))
-        print(f"  {sooner:.1f}x sooner, on {fewer:.1f}x fewer tokens", flush=True)
+            print(f"  {side:18}  {'   '.join(cells)}")
+        for peer in (side for side in SIDES if side.startswith("peer")):
+            sooner, fewer = (middle[peer, name] / middle["ours", name] for name in ("seconds", "tokens"))
+            print(f"  ours against {peer}: {sooner:.1f}x sooner, on {fewer:.1f}x fewer tokens", flush=True)
 
 
 if __name__ == "__main__":
