@@ -28,7 +28,7 @@ SEARCH = {
     "iterations": (1, 2, 4, 8),
     "updates": (1, 2, 4, 8),
     "prompts": (4, 8, 16, 32, 64),
-    "alpha": (0.5, 2.0, 8.0, 32.0),
+    "alpha": (0.125, 0.5, 2.0, 8.0, 32.0),
     "learning_rate": (2e-4, 4e-4, 8e-4, 1.6e-3),
     "num_generations": (2, 4, 8),
     "adam_beta1": (0.9, 0.5, 0.0),
@@ -84,7 +84,8 @@ def train(side, task, seed, choice, seconds, stop_at_target=False):
         cache = {"transformers_continuous_batching_config": {"max_memory_percent": 0.05}}
         trainer = stock_port(folder, reward, problems, output, callbacks=[curve], **ON_A_CPU, **settings, **cache)
     else:
-        trainer = DeGRPOTrainer(folder, reward, toy_rl_config(output, **settings), problems, callbacks=[curve])
+        args = toy_rl_config(output, max_short_length=None, **settings)  # The peer has no such limit.
+        trainer = DeGRPOTrainer(folder, reward, args, problems, callbacks=[curve])
     with silence():
         trainer.train()
     reached = next((point for point in curve.points if point["reward"] >= TARGETS[task]), None)
@@ -92,6 +93,7 @@ def train(side, task, seed, choice, seconds, stop_at_target=False):
         "seconds": reached["seconds"] if reached else math.inf,
         "tokens": reached["generated"] if reached else math.inf,
         "final": mean(point["reward"] for point in curve.points[-3:]),
+        "halfway": mean([point["reward"] for point in curve.points if point["seconds"] <= seconds / 2][-3:]),
         "curve": [[round(point[key], 3) for key in ("seconds", "generated", "reward")] for point in curve.points],
     }
 
@@ -139,7 +141,7 @@ def compare(tasks, budget):
         middle = {}
         for side, results in runs.items():
             cells = []
-            for name, digits in (("seconds", 1), ("tokens", 0), ("final", 3)):
+            for name, digits in (("seconds", 1), ("tokens", 0), ("halfway", 3), ("final", 3)):
                 values = [result[name] for result in results]
                 middle[side, name] = median(values)
                 cells.append(
