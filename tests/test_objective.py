@@ -124,5 +124,24 @@ def test_unscored_answers_are_left_out():
     terms = terms_of(rewards, thinks, chances)
     assert (terms.control * terms.weight / 5).tolist() == [pytest.approx([0, 0, 0, 1.25, 0]), [0] * 5]
     assert terms.response.tolist() == [[1.5, -1.5, 0, 0, 0], [0, 0, 1, -2, 1]]
-    rehearsal = terms_of(rewards, thinks, chances, alpha=3).response - terms.response
-    assert rehearsal.tolist() == [[0, 0, 0, 2 * (3 - 1) * (1 + 1) * 2 / 0.5, 0], [0] * 5]
+
+
+def rehearsal_of(rewards):
+    """Each prompt's weights on its first <think> and first <short> answer, at an `alpha` of 1.5."""
+    rewards = torch.tensor(rewards)
+    thinks, chances = (torch.arange(4) < 2).expand_as(rewards), torch.full(rewards.shape, 0.5)
+    with_it, without = (terms_of(rewards, thinks, chances, alpha) for alpha in (1.5, 1))
+    weights = (with_it.response - without.response) * with_it.weight / 4
+    assert not weights[:, 1::2].any()
+    return weights[:, ::2].tolist()
+
+
+def test_only_modes_that_never_fail_on_a_prompt_are_rehearsed():
+    rewards = [[0.5, 0.5, 1, 1], [0.5, 0.5, 1, -1], [-1, -1, -1, -1], [torch.nan, 0.5, 1, torch.nan]]
+    assert rehearsal_of(rewards) == [[1.5, 2], [1.5, 0], [0, 0], [0, 0]]
+    assert rehearsal_of([[torch.nan] * 4]) == [[0, 0]]
+
+
+def test_one_outlier_does_not_set_the_rehearsal_of_other_prompts():
+    rewards = [[0.5, 0.5, 1, 1], [-1, -1, -1, -1]] * 8
+    assert rehearsal_of([*rewards, [0.5, 0.5, 1, -100]]) == [[1.5, 2], [0, 0]] * 8 + [[1.5, 0]]

@@ -16,6 +16,8 @@ _LEAST_CONTROL_WEIGHT = 0.1
 # With `alpha` above 1 the choice outweighs a whole response, and its gradient wears down answers that have none of
 # their own because they never fail. Rehearsing those answers, this many times as hard, holds them in place.
 _REHEARSAL = 2.0
+# Rehearsal is measured from a low reward of the rollout. From the lowest, one outlier would set it for every prompt.
+_FAILURE_QUANTILE = 0.03
 
 
 def token_advantages(control: Tensor, response: Tensor, mask: Tensor, alpha: float) -> Tensor:
@@ -66,9 +68,9 @@ def stratified_terms(
     response = (gaps * peers).sum(2) / (count - 1).clamp(min=1)
     lead_over_rivals = (gaps * rivals).sum(2) / rivals.sum(2).clamp(min=1)
     mode_lead = (lead_over_rivals[:, None, :] * peers).sum(2) / count
-    # How far the mode's worst answer lies above the rollout's worst: zero unless the mode is reliable here.
-    known = rewards.where(scored, torch.inf)
-    margin = known[:, None, :].where(peers, torch.inf).amin(2) - known.min()
+    # How far the mode's worst answer lies above a failure. An unscored answer vouches for nothing.
+    worst = rewards.where(scored, -torch.inf)[:, None, :].where(same_mode, torch.inf).amin(2)
+    margin = (worst - rewards.nanquantile(_FAILURE_QUANTILE, interpolation="lower")).relu()
     rehearsal = _REHEARSAL * max(alpha - 1, 0) * margin * _relative_lengths(thinks, lengths - 1)
 
     # A mode's first answer carries the terms of the whole mode, so the others need no pass for them.

@@ -120,7 +120,8 @@ def paper_objective(
 
 def stratified_objective(model, groups, ref=None, old=None, alpha=0.001, temperature=1.0, beta=0.0, epsilon=0.2):
     terms, every_answer = [], [answer for _, answers in groups for answer, _ in answers]
-    worst = min(reward for _, answers in groups for _, reward in answers)
+    ranked = sorted(reward for _, answers in groups for _, reward in answers)
+    failure = ranked[3 * (len(ranked) - 1) // 100]
     for prompt, answers in groups:
         modes = {}
         for answer, reward in answers:
@@ -132,7 +133,7 @@ def stratified_objective(model, groups, ref=None, old=None, alpha=0.001, tempera
             chance = answer_logps(model, prompt, [token], temperature)[0][0].exp()
             term += alpha * max(chance.item(), 0.1) * chance.log() * (values[token] - min(values.values()))
             weight = max(answer_logps(old or model, prompt, [token], temperature)[0][0].exp().item(), 0.5)
-            margin = min(reward for _, reward in in_mode) - worst
+            margin = max(0, min(reward for _, reward in in_mode) - failure)
             for place, (answer, reward) in enumerate(in_mode):
                 logp = answer_logps(model, prompt, answer, temperature)[0]
                 ratio = (logp - answer_logps(old or model, prompt, answer, temperature)[0].detach()).exp()

@@ -105,6 +105,17 @@ def test_arguments_given_by_position_are_checked_too(hybrid_folder, tmp_path):
         DeGRPOTrainer(*(given.get(name, parameter.default) for name, parameter in parameters.items()))
 
 
+@pytest.mark.parametrize("mode_sampling", ["policy", "stratified"])
+def test_an_infinite_reward_stops_the_run_before_an_update(hybrid_folder, tmp_path, mode_sampling):
+    def log_of_zero(completions, **_):
+        return [-torch.inf] + [1.0] * (len(completions) - 1)
+
+    trainer = rl_trainer(hybrid_folder, tmp_path, {"reward_funcs": log_of_zero}, mode_sampling=mode_sampling)
+    with pytest.raises(ThinklessError, match="`log_of_zero` returned an infinite value"):
+        trainer.train()
+    assert trainer.state.global_step == 0
+
+
 def test_a_stock_config_is_refused(hybrid_folder, tmp_path):
     with pytest.raises(ThinklessError, match="Use `DeGRPOConfig`"):
         DeGRPOTrainer(hybrid_folder, args=GRPOConfig(str(tmp_path), bf16=False), train_dataset=problems())

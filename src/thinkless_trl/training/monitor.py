@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from itertools import compress
 from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
+from ..errors import ThinklessError
 from ..grading import timeout_count
 from ..modes import MODES
 from ..rewards import WRONG, ThinklessReward
@@ -47,7 +49,13 @@ class Monitor:
             group_size,
         )
         by_func = rewards_per_func.view(-1, group_size, rewards_per_func.shape[1])
-        rewards = (by_func * trainer.reward_weights.to(by_func.device)).nansum(2)
+        weighted = by_func * trainer.reward_weights.to(by_func.device)
+        if infinite := list(compress(trainer.reward_func_names, weighted.isinf().any((0, 1)))):
+            raise ThinklessError(
+                f"The reward `{infinite[0]}` returned an infinite value, which would turn the weights into NaN. "
+                "Return a finite penalty, or None to leave an answer unscored."
+            )
+        rewards = weighted.nansum(2)
         rewards[by_func.isnan().all(2)] = torch.nan
 
         right = None
