@@ -131,9 +131,7 @@ def baselines(seed):
     results["router, random"] = Router(folder / "long", folder / "short").at_random(folder / "random", seed=seed)
     warm = WORK / "warm-ups" / f"full-9600-{seed}"
     warm = warm if (warm / "config.json").exists() else paired(seed, 9600)
-    results["Thinkless"] = evaluate(
-        train_toy(str(warm), folder / "hybrid", seed=seed, max_steps=240, disable_tqdm=True), "ours"
-    )
+    results["Thinkless"] = evaluate(train_toy(str(warm), folder / "hybrid", seed=seed, disable_tqdm=True), "ours")
     return {name: result["results"][0] for name, result in results.items()}
 
 

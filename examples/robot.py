@@ -43,7 +43,7 @@ def main(folder):
     pairs = walks(14_000, ["easy", "hard"], seed=0)
     warm = train_and_save(HybridSFTTrainer(toy_model(tokenizer, layers=2), args, None, pairs, None, tokenizer))
 
-    args, problems = toy_rl_config(f"{folder}/hybrid", max_steps=240), walks(4096, ["easy", "hard"], seed=1)
+    args, problems = toy_rl_config(f"{folder}/hybrid"), walks(4096, ["easy", "hard"], seed=1)
     hybrid = train_and_save(DeGRPOTrainer(warm, args=args, train_dataset=problems, verifier=faces_the_right_way))
 
     model = HybridModel.from_pretrained(hybrid)

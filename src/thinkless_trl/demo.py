@@ -25,7 +25,7 @@ class DemoArguments:
     output_dir: str = option("runs/demo", "An earlier demo in it is replaced.")
     seed: int = 0
     warm_up_steps: int = 1000
-    rl_steps: int = 480
+    rl_steps: int = 240
 
 
 def main(argv: list[str]) -> None:
@@ -46,7 +46,7 @@ def main(argv: list[str]) -> None:
     print("\nStage 1: teach both styles", flush=True)
     warm = warm_up_toy(folder / "warm", seed=args.seed, steps=args.warm_up_steps)
     print("\nStage 2: teach the choice", flush=True)
-    hybrid = train_toy(warm, folder / "hybrid", seed=args.seed, max_steps=args.rl_steps, gamma=0.3)
+    hybrid = train_toy(warm, folder / "hybrid", seed=args.seed, max_steps=args.rl_steps, gamma=0.2)
     print("\nScoring unseen problems", flush=True)
     scores = _with_overall(evaluate_toy(hybrid, folder / "eval", seed=args.seed), DIGIT_SUM.mix)
     page = write_report({"DeGRPO": hybrid}, {"hybrid": folder / "eval"}, folder / "report", title="Thinkless demo")

@@ -48,12 +48,12 @@ def toy_rl_config(folder: str | Path, **settings: Any) -> DeGRPOConfig:
     """`alpha` is far above the paper's, because these answers have tens of tokens and not thousands."""
     defaults: dict[str, Any] = {
         "mode_sampling": "stratified",
-        "max_steps": 480,
+        "max_steps": 240,
         "per_device_train_batch_size": 128,
         "steps_per_generation": 4,
         "num_iterations": 2,
         "learning_rate": 4e-4,
-        "alpha": 1.5,
+        "alpha": 4.0,
         "max_completion_length": 128,
         "max_short_length": 12,
     }
