@@ -23,9 +23,9 @@ TUNING_SEEDS, SEEDS = (1, 2, 6, 7), (3, 4, 5, 8, 9)
 # Both lie well above the reward of always thinking (0.5 and -0.2), so only a model that chooses gets there.
 TARGETS = {"sum": 0.68, "product": -0.14}
 
-# `updates` are made from one rollout, each on `prompts` prompts, and `iterations` times over.
+# `updates` are made from one rollout, each on `prompts` prompts, and `num_iterations` times over.
 SEARCH = {
-    "iterations": (1, 2, 4, 8),
+    "num_iterations": (1, 2, 4, 8),
     "updates": (1, 2, 4, 8),
     "prompts": (4, 8, 16, 32, 64),
     "alpha": (0.125, 0.5, 2.0, 8.0, 32.0),
@@ -42,14 +42,14 @@ SEARCH = {
 PLAIN = {name: values[0] for name, values in SEARCH.items()} | {"learning_rate": 4e-4, "num_generations": 4}
 TUNED = {
     "peer": PLAIN | {"prompts": 8, "updates": 4, "alpha": 0.5, "adam_beta1": 0.5},
-    "ours": PLAIN | {"prompts": 8, "updates": 4, "iterations": 2, "alpha": 8.0, "adam_beta1": 0.5},
+    "ours": PLAIN | {"prompts": 8, "updates": 4, "num_iterations": 2, "alpha": 8.0, "adam_beta1": 0.5},
 }
 # The peer's runs vary so much that a search can miss. So it also gets two settings picked on the reported seeds:
 # the quickest, and the one that generated least.
 SIDES = TUNED | {
     "peer, quickest": TUNED["peer"] | {"alpha": 2.0, "adam_beta1": 0.9},
-    "peer, 4 iterations": TUNED["peer"] | {"alpha": 2.0, "adam_beta1": 0.9, "iterations": 4, "learning_rate": 2e-4},
-    "ours, 4 iterations": TUNED["ours"] | {"iterations": 4},
+    "peer, 4 iterations": TUNED["peer"] | {"alpha": 2.0, "adam_beta1": 0.9, "num_iterations": 4, "learning_rate": 2e-4},
+    "ours, 4 iterations": TUNED["ours"] | {"num_iterations": 4},
     "ours, alpha 1": TUNED["ours"] | {"alpha": 1.0},
 }
 
@@ -68,7 +68,6 @@ def train(side, task, seed, choice, seconds, stop_at_target=False):
     rows = settings.pop("prompts") * choice["num_generations"]
     micro_batch = min(rows, settings.pop("micro_batch") or rows)
     settings |= {
-        "num_iterations": settings.pop("iterations"),
         "per_device_train_batch_size": micro_batch,
         "gradient_accumulation_steps": rows // micro_batch,
         "steps_per_generation": rows // micro_batch * settings.pop("updates"),

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from datasets import Dataset, IterableDataset
+from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
 from ..errors import ThinklessError
@@ -102,6 +103,16 @@ def check_warmed_up(opened_share: float, args: DeGRPOConfig) -> None:
             f"{args.short_token}), so there is no choice to train. Run the warm-up first (`thinkless sft` or "
             "`HybridSFTTrainer`), or run it for longer."
         )
+
+
+def check_rewards(weighted_rewards: Tensor, names: list[str]) -> None:
+    """The tensor is (prompts, answers, reward functions)."""
+    for name, infinite in zip(names, weighted_rewards.isinf().any((0, 1)).tolist(), strict=True):
+        if infinite:
+            raise ThinklessError(
+                f"The reward `{name}` returned an infinite value, which would turn the weights into NaN. "
+                "Return a finite penalty, or None to leave an answer unscored."
+            )
 
 
 class TruncationGuard:

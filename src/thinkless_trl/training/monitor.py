@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-from itertools import compress
 from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
-from ..errors import ThinklessError
 from ..grading import timeout_count
 from ..modes import MODES
 from ..rewards import WRONG, ThinklessReward
-from .guards import TruncationGuard
+from .guards import TruncationGuard, check_rewards
 from .rollout_metrics import RolloutFacts, rollout_metrics, sampling_gap_metrics, weighted_mean
 from .vllm_server import check_same_policy
 
@@ -50,11 +48,7 @@ class Monitor:
         )
         by_func = rewards_per_func.view(-1, group_size, rewards_per_func.shape[1])
         weighted = by_func * trainer.reward_weights.to(by_func.device)
-        if infinite := list(compress(trainer.reward_func_names, weighted.isinf().any((0, 1)))):
-            raise ThinklessError(
-                f"The reward `{infinite[0]}` returned an infinite value, which would turn the weights into NaN. "
-                "Return a finite penalty, or None to leave an answer unscored."
-            )
+        check_rewards(weighted, trainer.reward_func_names)
         rewards = weighted.nansum(2)
         rewards[by_func.isnan().all(2)] = torch.nan
 
